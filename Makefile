@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes \
+	--custom-compile-command "make lock" pyproject.toml --group build
+
+.PHONY: setup demo test test-slow test-pax lint lock
+
+setup: $(READY)
+
+$(READY): pyproject.toml requirements/dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --require-hashes -r requirements/dev.txt
+	$(BIN)/python -m pip install --quiet --no-deps --no-build-isolation --editable .
+	touch $@
+
+demo: $(READY)
+	$(BIN)/perfmatrix demo
+
+test: $(READY)
+	$(BIN)/pytest -m "not slow and not opt_in"
+
+test-slow: $(READY)
+	$(BIN)/pytest -m "slow and not opt_in"
+
+test-pax: $(READY)
+	$(BIN)/pytest -m opt_in
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/perfmatrix generate manifests/demo.yaml --check
+
+# dev.txt decides the versions, so that the tests run on what the workflows install.
+lock:
+	$(COMPILE) --extra jax --group dev -o requirements/dev.txt
+	$(COMPILE) --no-annotate -c requirements/dev.txt -o requirements/runtime.txt
+	$(COMPILE) --no-annotate -c requirements/dev.txt --extra jax -o requirements/jax.txt

@@ -1,0 +1,3 @@
+from perfmatrix.cli import main
+
+main()

@@ -1,0 +1,37 @@
+"""Makes text from logs and manifests harmless to show."""
+
+import html
+import re
+from collections.abc import Sequence
+
+_ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\))")
+# Controls, direction overrides, and what XML 1.0 forbids.
+_UNPRINTABLE = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
+# An underscore between letters or digits is never emphasis.
+_MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])")
+
+
+def printable(text: str) -> str:
+    """Without terminal escapes, and with other control characters replaced."""
+    return _UNPRINTABLE.sub("\ufffd", _ESCAPES.sub("", re.sub(r"\r\n?", "\n", text)))
+
+
+def shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def markdown_text(text: str, code: bool = False) -> str:
+    """One line that renders as itself. With `code`, spans in backticks stay code spans."""
+    line = " ".join(printable(text).split())
+    pieces = re.split(r"(`[^`|]+`)", line) if code else [line]
+    pieces[::2] = [_MARKUP.sub(r"\\\g<0>", html.escape(one, quote=False)) for one in pieces[::2]]
+    return "".join(pieces)
+
+
+def markdown_table(rows: Sequence[Sequence[str]]) -> str:
+    """The first row is the heading."""
+    lines = [" | ".join(map(markdown_text, row)) for row in rows]
+    lines.insert(1, " | ".join("---" for _ in rows[0]))
+    return "\n".join(f"| {line} |" for line in lines)

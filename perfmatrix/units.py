@@ -1,0 +1,97 @@
+"""Durations, sizes and ratios: read as people type them, and written for people.
+
+The parsers raise ValueError with a message that finishes the sentence "'<text>' ...".
+"""
+
+import math
+import re
+
+SECONDS = {
+    spelling: seconds
+    for seconds, spellings in {
+        1e-9: "ns",
+        1e-6: "us µs μs",
+        1e-3: "ms msec millisecond milliseconds",
+        1: "s sec secs second seconds",
+        60: "m min mins minute minutes",
+        3600: "h hr hrs hour hours",
+        86400: "d day days",
+    }.items()
+    for spelling in spellings.split()
+}
+_NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?"
+_TERM = re.compile(rf"({_NUMBER})\s*([a-z]+)[\s,]*")
+
+
+def parse_number(text: str) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        hint = "; write it with a decimal point and no commas" if "," in text else ""
+        raise ValueError(f"is not a number{hint}") from None
+    if not math.isfinite(number):
+        raise ValueError("is not a finite number")
+    return number
+
+
+def parse_count(text: str) -> int:
+    if not (number := parse_number(text)).is_integer():
+        raise ValueError("is not a whole number")
+    return int(number)
+
+
+def parse_duration(text: str) -> float:
+    """Seconds in `90m`, `1h 30min`, `1.5 hours`, `1:30:00`, `1-12:00:00` or `PT90M`."""
+    text = text.strip().lower().removeprefix("pt")
+    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", text):
+        terms = list(zip(clock.groups("0"), "dhms", strict=True))
+    elif short := re.fullmatch(r"(\d+):(\d\d)", text):
+        large, small = map(int, short.groups())
+        raise ValueError(f"could mean {large}m{small}s or {large}h{small}m; write one of those")
+    elif re.fullmatch(_NUMBER, text):
+        raise ValueError(f"has no unit; write {text}s, {text}m or {text}h")
+    else:
+        terms = [] if _TERM.sub("", text) else _TERM.findall(text)
+    if not terms or any(unit not in SECONDS for _, unit in terms):
+        raise ValueError("is not a duration such as 45s, 30m, 1h30m or 1:30:00")
+    seconds = sum(float(count) * SECONDS[unit] for count, unit in terms)
+    if not 0 < seconds <= 365 * 86400:
+        raise ValueError("must be more than zero and at most 365 days")
+    return seconds
+
+
+def parse_ratio(text: str) -> float:
+    """0.03 for `3%` or `0.03`."""
+    bare = re.sub(r"\s*(%|percent)$", "", text := text.strip().lower())
+    number = parse_number(bare)
+    if number < 0:
+        raise ValueError("is negative")
+    if bare == text and number >= 1:
+        raise ValueError(f"could mean {text}% or {number * 100:g}%; write one of those")
+    return number if bare == text else number / 100
+
+
+def parse_bytes(text: str) -> int:
+    if not (size := re.fullmatch(rf"({_NUMBER})\s*([kmgt])(i?)b?", text.strip().lower())):
+        raise ValueError("is not a size such as 500MB or 2GiB")
+    base = 1024 if size[3] else 1000
+    return round(parse_number(size[1]) * math.pow(base, "kmgt".index(size[2]) + 1))
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.3g}s"
+    minutes, second = divmod(round(seconds), 60)
+    parts = zip((*divmod(minutes, 60), second), "hms", strict=True)
+    return "".join(f"{count}{unit}" for count, unit in parts if count)
+
+
+def format_value(value: float, unit: str = "") -> str:
+    if unit == "s" and 0 < value < 1:
+        value, unit = value * 1000, "ms"
+    digits = f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+    return f"{digits} {unit}".strip()
+
+
+def count(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
