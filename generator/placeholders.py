@@ -1,0 +1,42 @@
+"""Replaces `$name` in commands and case names, once."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from perfmatrix.errors import Place, Problem, suggest
+
+# Any other dollar sign, as in `$(date)` or at the end of a regex, is just a dollar sign.
+_DOLLAR = re.compile(r"\$(?:\$|([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})?", re.ASCII)
+# Known only once a backend has a folder for the case; `Case.argv` fills them in.
+_AT_LAUNCH = ("output", "_python", "_workload")
+
+
+def names_in(text: str) -> Iterator[str]:
+    for found in _DOLLAR.finditer(text):
+        if name := found[1] or found[2]:
+            yield name
+
+
+def fill(text: str, values: Mapping[str, str], place: Place, problems: list[Problem]) -> str:
+    """A `string.Template` that has only the launch-time placeholders left."""
+
+    def replace(found: re.Match[str]) -> str:
+        name = found[1] or found[2]
+        if name in _AT_LAUNCH:
+            return f"${{{name}}}"
+        if name and name not in values:
+            problems.append(_unknown(name, values, place))
+            return name
+        return (values[name] if name else "$").replace("$", "$$")
+
+    return _DOLLAR.sub(replace, text)
+
+
+def _unknown(name: str, values: Mapping[str, str], place: Place) -> Problem:
+    if name == "global_batch":
+        hint = "add batch_per_gpu to params"
+    elif name.isupper():
+        hint = f"write $${name} to leave it for a shell"
+    else:
+        hint = suggest(f"${name}", (f"${one}" for one in [*values, "output"]))
+    return Problem(f"unknown placeholder ${name}", "unknown-placeholder", place, hint)

@@ -1,0 +1,1 @@
+"""The reference pipeline, the demo, and the starter for `init`."""

@@ -1,0 +1,1 @@
+"""Jinja templates. They lay out; Python decides."""
