@@ -1,0 +1,1 @@
+"""Runs cases on a backend, and leaves a folder for each."""

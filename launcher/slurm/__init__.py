@@ -1,0 +1,1 @@
+"""The Slurm backend, over SSH or on a login node."""

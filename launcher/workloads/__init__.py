@@ -1,0 +1,1 @@
+"""Programs that are run as files, beside the code under test. They import nothing of ours."""
