@@ -1,0 +1,1 @@
+"""Collects results, measures, judges and explains them, and writes the reports."""

@@ -1,0 +1,158 @@
+"""Reads scalars from TensorBoard event files, without TensorFlow.
+
+A file is a run of records: length (8 bytes), its checksum (4), an Event message, its checksum (4).
+"""
+
+import re
+import struct
+from collections.abc import Collection, Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError
+from google_crc32c import value as crc32c
+
+_BLOCK_BYTES = 1 << 20
+_HEADER = struct.Struct("<QI")
+_CHECKSUM = struct.Struct("<I")
+
+# The part of TensorFlow's event.proto, summary.proto and tensor.proto that scalars use.
+_MESSAGES = {
+    "Event": "double wall_time 1, int64 step 2, Summary summary 5",
+    "Summary": "Value[] value 1",
+    "Value": "string tag 1, float simple_value 2, Tensor tensor 8",
+    "Tensor": "int32 dtype 1, bytes content 4, float[] floats 5, double[] doubles 6, "
+    "int32[] ints 7, int64[] longs 10, bool[] bools 11, int32[] halves 13, "
+    "uint32[] uints 16, uint64[] ulongs 17",
+}
+_BFLOAT16 = 14
+# By DataType: the struct format of `content`, and the list that is used when that is empty.
+_DTYPES = {
+    1: ("f", "floats"),
+    2: ("d", "doubles"),
+    3: ("i", "ints"),
+    4: ("B", "ints"),
+    5: ("h", "ints"),
+    6: ("b", "ints"),
+    9: ("q", "longs"),
+    10: ("?", "bools"),
+    _BFLOAT16: ("f", "halves"),
+    17: ("H", "ints"),
+    19: ("e", "halves"),
+    22: ("I", "uints"),
+    23: ("Q", "ulongs"),
+}
+
+
+class DamagedEventsError(ValueError):
+    def __init__(self, path: Path, offset: int, reason: str) -> None:
+        super().__init__(f"{path} is damaged at offset {offset}: {reason}")
+
+
+class Scalar(NamedTuple):
+    tag: str
+    step: int
+    value: float
+    wall_time: float
+
+
+class EventFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.cut_off_at: int | None = None  # known once the scalars have been read
+
+    def scalars(self, tags: Collection[str]) -> Iterator[Scalar]:
+        """Every record's checksum is verified, or damage inside a tag would hide a point."""
+        parse = _event_type().FromString
+        for offset, record in self._records_with(tags):
+            try:
+                event = parse(record)
+            except DecodeError:
+                raise DamagedEventsError(self.path, offset, "the record is not an event") from None
+            for entry in event.summary.value:
+                if entry.tag in tags and (number := _number(entry)) is not None:
+                    yield Scalar(entry.tag, event.step, number, event.wall_time)
+
+    def _records_with(self, tags: Collection[str]) -> Iterator[tuple[int, bytes]]:
+        # This loop runs once for each of a million records, so it calls as little as it can.
+        has_tag = re.compile(b"|".join(re.escape(_framed(tag)) for tag in tags)).search
+        checksum_at = _CHECKSUM.unpack_from
+        lengths: dict[bytes, int] = {}  # of headers that have been verified
+        buffer, start, missing = b"", 0, 0
+        with self.path.open("rb") as file:
+            size = self.path.stat().st_size
+            while block := file.read(min(max(_BLOCK_BYTES, missing), size)):
+                buffer += block
+                at, last = 0, len(buffer) - 4
+                while at + 8 <= last:
+                    body = at + 12
+                    length = lengths.get(buffer[at:body])
+                    if length is None:
+                        length = lengths[buffer[at:body]] = self._length(buffer, at, start)
+                    end = body + length
+                    if end > last:
+                        missing = end - last
+                        break
+                    record = buffer[body:end]
+                    crc = crc32c(record)
+                    masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+                    if masked != checksum_at(buffer, end)[0]:
+                        raise DamagedEventsError(self.path, start + at, "wrong checksum")
+                    if has_tag(record):
+                        yield start + at, record
+                    at = end + 4
+                buffer, start = buffer[at:], start + at
+        self.cut_off_at = start if buffer else None  # as when the writer was killed
+
+    def _length(self, buffer: bytes, at: int, start: int) -> int:
+        length, checksum = _HEADER.unpack_from(buffer, at)
+        crc = crc32c(buffer[at : at + 8])
+        if ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF != checksum:
+            raise DamagedEventsError(self.path, start + at, "wrong checksum for a record's length")
+        return int(length)
+
+
+def _framed(tag: str) -> bytes:
+    """A tag as it stands in a record: after its length, so that `loss` is not in `aux_loss`."""
+    name = tag.encode()
+    return bytes([len(name)]) + name if len(name) < 128 else name
+
+
+def _number(entry: Any) -> float | None:
+    if entry.HasField("simple_value"):
+        return float(entry.simple_value)
+    tensor = entry.tensor
+    if tensor.dtype not in _DTYPES:
+        return None
+    code, field = _DTYPES[tensor.dtype]
+    if not (content := tensor.content):
+        if len(listed := getattr(tensor, field)) != 1:
+            return None
+        if field != "halves":
+            return float(listed[0])
+        content = (listed[0] & 0xFFFF).to_bytes(2, "little")
+    if tensor.dtype == _BFLOAT16:
+        content = b"\0\0" + content  # the upper half of a float32
+    if len(content) != struct.calcsize(code):
+        return None
+    return float(struct.unpack(f"<{code}", content)[0])
+
+
+@cache
+def _event_type() -> Any:
+    kinds = descriptor_pb2.FieldDescriptorProto
+    schema = descriptor_pb2.FileDescriptorProto(name="event.proto")
+    for name, fields in _MESSAGES.items():
+        message = schema.message_type.add(name=name)
+        for kind, field_name, number in map(str.split, fields.split(",")):
+            label = kinds.LABEL_REPEATED if kind.endswith("[]") else kinds.LABEL_OPTIONAL
+            field = message.field.add(name=field_name, number=int(number), label=label)
+            if (kind := kind.removesuffix("[]")) in _MESSAGES:
+                field.type, field.type_name = kinds.TYPE_MESSAGE, f".{kind}"
+            else:
+                field.type = getattr(kinds, f"TYPE_{kind.upper()}")
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(schema)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Event"))

@@ -1,0 +1,224 @@
+"""Gives one planned case its status."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from perfmatrix.causes import Diagnosis
+from perfmatrix.plan import Case, Metric, Plan, Size
+from perfmatrix.presets import PRESETS
+from perfmatrix.result import Result
+from perfmatrix.sitrep.baselines import baseline_path, incomparable, read_baseline
+from perfmatrix.sitrep.collect import Found
+from perfmatrix.sitrep.explain import diagnose, explain_log, fell_back_to_cpu
+from perfmatrix.sitrep.gates import Verdict, gate
+from perfmatrix.sitrep.measure import Measurement, Reading, attempt_times, measure
+from perfmatrix.sitrep.scan import scan_log
+
+Status = Literal["passed", "ungated", "regressed", "failed", "missing", "skipped"]
+STATUSES: tuple[Status, ...] = ("failed", "missing", "regressed", "ungated", "passed", "skipped")
+
+
+@dataclass(frozen=True, slots=True)
+class Judged:
+    case: Case
+    status: Status
+    found: Found | None = None
+    diagnosis: Diagnosis | None = None
+    measurement: Measurement = field(default_factory=Measurement)
+    verdicts: Mapping[str, Verdict] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    baseline_required: bool = False
+
+    @property
+    def result(self) -> Result | None:
+        return self.found.result if self.found else None
+
+    @property
+    def known(self) -> bool:
+        return self.status == "failed" and self.case.known_failure is not None
+
+    @property
+    def recovered(self) -> bool:
+        return self.finished_well and self.case.known_failure is not None
+
+    @property
+    def finished_well(self) -> bool:
+        return self.status in ("passed", "ungated", "regressed")
+
+    @property
+    def fails_run(self) -> bool:
+        if self.status == "ungated":
+            return self.baseline_required
+        return self.status in ("failed", "missing", "regressed") and not self.known
+
+    @property
+    def reason(self) -> str:
+        """One line on why it has this status."""
+        if self.diagnosis:
+            return self.diagnosis.evidence
+        bad = [
+            f"{name}: {one.detail}"
+            for name, one in self.verdicts.items()
+            if one.name == "regressed"
+        ]
+        usual = {"missing": "it was planned, and left no result", "ungated": "there is no baseline"}
+        incomparable = [note for note in self.notes if note.startswith("not comparable")]
+        if self.status == "skipped":
+            return "; ".join(self.notes)
+        return "; ".join(bad or incomparable) or usual.get(self.status, "")
+
+
+def unmeasured(case: Case, status: Status, why: str) -> Judged:
+    verdicts = {name: gate(Reading(one, problem=why), None) for name, one in case.metrics.items()}
+    return Judged(case, status, verdicts=verdicts)
+
+
+def inspect(plan: Plan, case: Case, found: Found | None, last_step: int | None = None) -> Judged:
+    """Whether the case ran well, and what it measured, without a look at its baseline."""
+    if not found:
+        return unmeasured(case, "missing", "there is no result")
+    folder, result = found.folder, found.result
+    if not result or not result.final.ok:
+        failed = unmeasured(case, "failed", "the case did not finish well")
+        times = attempt_times(result.final, None) if result else {}
+        return replace(
+            failed,
+            found=found,
+            diagnosis=_why_failed(plan, found),
+            measurement=Measurement(times=times),
+            notes=_history(found),
+        )
+    preset = PRESETS.get(case.framework or "")
+    measurement = measure(
+        folder.output, folder.log, case.metrics, preset, result.final, case.shape.process_count
+    )
+    size = result.size or case.stated_size
+    measurement = _with_throughput(measurement, size, case)
+    diagnosis = fell_back_to_cpu(result.final, folder.log) or _unsound(
+        measurement, size.steps or last_step
+    )
+    if diagnosis and diagnosis.cause == "no_metrics" and folder.log.is_file():
+        # `srun ... | tee` turns a crash into exit code 0.
+        diagnosis = explain_log(scan_log(folder.log, plan.rules)) or diagnosis
+    readings = dict(measurement.readings)
+    if diagnosis:
+        readings = {
+            name: replace(one, problem=one.problem or "the run is not sound")
+            for name, one in readings.items()
+        }
+    problems = [
+        f"{name}: {one.problem}" for name, one in measurement.readings.items() if one.problem
+    ]
+    return Judged(
+        case,
+        "failed" if diagnosis else "ungated",
+        found,
+        diagnosis,
+        measurement,
+        {name: gate(reading, None) for name, reading in readings.items()},
+        (
+            *_history(found),
+            *measurement.notes,
+            *(one for one in problems if not diagnosis or one != diagnosis.evidence),
+        ),
+    )
+
+
+def judge(plan: Plan, case: Case, found: Found | None) -> Judged:
+    suite = plan.suites[case.suite]
+    baseline, damage, notes = None, None, []
+    try:
+        baseline = read_baseline(baseline_path(suite, case), case) if case.metrics else None
+    except ValueError as error:
+        damage = str(error)
+    if baseline and found and found.result and (why := incomparable(baseline, case, found.result)):
+        baseline = None
+        notes.append(f"not comparable with the baseline: {why}")
+    judged = inspect(plan, case, found, baseline.last_step if baseline else None)
+    expected = baseline.metrics if baseline else {}
+    verdicts = {
+        name: gate(one.reading, expected.get(name)) for name, one in judged.verdicts.items()
+    }
+    notes += [
+        f"{one.detail} ({name})"
+        for name, one in verdicts.items()
+        if one.name == "ungated" and one.detail
+    ]
+    judged = replace(
+        judged,
+        verdicts=verdicts,
+        notes=(*judged.notes, *notes),
+        baseline_required=suite.require_baseline,
+    )
+    if not judged.finished_well:
+        return judged
+    if damage:  # a gate that cannot be read has not held
+        hint = "Mend the baseline file, or write it anew with `perfmatrix baseline update`."
+        return replace(
+            judged, status="failed", diagnosis=replace(Diagnosis.of("error", damage), hint=hint)
+        )
+    names = {
+        one.name
+        for one in verdicts.values()
+        if one.reading.metric.required or one.name == "regressed"
+    }
+    return replace(
+        judged,
+        status="regressed"
+        if "regressed" in names
+        else "ungated"
+        if "ungated" in names
+        else "passed",
+    )
+
+
+def _why_failed(plan: Plan, found: Found) -> Diagnosis:
+    log = found.folder.log
+    if found.result:
+        return diagnose(found.result.final, log, plan.rules)
+    from_log = explain_log(scan_log(log, plan.rules)) if log.is_file() else None
+    hint = "The result is incomplete or damaged. Run the case again."
+    return from_log or replace(Diagnosis.of("unknown", found.problem or ""), hint=hint)
+
+
+def _history(found: Found) -> tuple[str, ...]:
+    if not found.result:
+        return (found.problem or "",)
+    earlier = enumerate(found.result.attempts[:-1], 1)
+    return tuple(f"attempt {n} failed with {one.cause}: {one.detail}" for n, one in earlier)
+
+
+def _unsound(measurement: Measurement, steps: int | None) -> Diagnosis | None:
+    """What is wrong with a run that exited 0."""
+    required = {name: one for name, one in measurement.readings.items() if one.metric.required}
+    for name, one in required.items():
+        if "loss" in name.lower() and one.value is not None and not math.isfinite(one.value):
+            return Diagnosis.of("nan_loss", f"{name}: {one.problem}")
+    if name := next((name for name, one in required.items() if one.problem), ""):
+        return Diagnosis.of("no_metrics", f"{name}: {required[name].problem}")
+    numbered = [one.points for one in required.values() if one.series and one.series.numbered]
+    if steps and numbered:
+        logged = [step for step, _ in max(numbered, key=lambda points: points[-1][0])]
+        interval = logged[-1] - logged[-2] if len(logged) > 1 else max(logged[-1], 1)
+        # Some frameworks count from 0. The run is short if another point was due.
+        from_zero = logged[0] == 0 or interval == 1
+        if steps - logged[-1] >= interval + from_zero:
+            return Diagnosis.of(
+                "no_metrics", f"the run stopped short, at step {logged[-1]} of {steps}"
+            )
+    return None
+
+
+def _with_throughput(measurement: Measurement, size: Size, case: Case) -> Measurement:
+    step = measurement.readings.get("step_time")
+    if measurement.throughput or not (size.global_batch and step and step.value):
+        return measurement
+    if step.problem or step.metric.unit != "s":
+        return measurement
+    samples = Metric("throughput", (), unit="samples/s/GPU", better="higher")
+    return replace(
+        measurement,
+        throughput=Reading(samples, value=size.global_batch / case.shape.gpus / step.value),
+    )

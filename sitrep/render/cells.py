@@ -1,0 +1,53 @@
+"""The table of cases, as text that each renderer lays out in its own way."""
+
+from perfmatrix.sitrep.gates import Verdict
+from perfmatrix.sitrep.judge import Judged
+from perfmatrix.sitrep.report import Tally
+from perfmatrix.units import format_duration, format_value
+
+_TIMES = {
+    "wall_time": "wall",
+    "startup_time": "start-up",
+    "compile_time": "compile",
+    "pull_time": "pull",
+    "queue_time": "queue",
+}
+
+
+def status_text(judged: Judged) -> str:
+    remarks = [judged.diagnosis.cause] if judged.diagnosis else []
+    remarks += ["known"] * judged.known + ["recovered"] * judged.recovered
+    if judged.result and len(judged.result.attempts) > 1:
+        remarks.append(f"attempt {len(judged.result.attempts)}")
+    return f"{judged.status} ({', '.join(remarks)})" if remarks else judged.status
+
+
+def metric_text(verdict: Verdict) -> str:
+    reading = verdict.reading
+    if reading.value is None:
+        return ""
+    text = format_value(reading.value, reading.metric.unit)
+    if verdict.name == "invalid":
+        return f"{text} invalid"
+    if reading.metric.summary == "steady" and reading.spread is not None:
+        text += f" ±{reading.spread:.0%}" if reading.spread >= 0.1 else f" ±{reading.spread:.1%}"
+    if verdict.change is not None:
+        text += f" ({verdict.change:+.1%})"
+    return f"{text} {verdict.name}" if verdict.name in ("regressed", "improved") else text
+
+
+def case_table(tally: Tally, times: tuple[str, ...] = tuple(_TIMES)) -> list[list[str]]:
+    """A heading row and a row for each case, without the columns that no case fills."""
+    rows = []
+    for one in tally.cases:
+        row = {"case": one.case.id, "status": status_text(one)}
+        row |= {name: metric_text(verdict) for name, verdict in one.verdicts.items()}
+        rate = one.measurement.throughput
+        if rate and rate.value is not None and one.finished_well:
+            row[rate.metric.unit] = format_value(rate.value)
+        clocks = one.measurement.times
+        row |= {_TIMES[name]: format_duration(clocks[name]) for name in times if name in clocks}
+        rows.append(row)
+    filled = dict.fromkeys(key for row in rows for key, text in row.items() if text)
+    columns = sorted(filled, key=lambda key: key in _TIMES.values())
+    return [columns, *([row.get(key, "") for key in columns] for row in rows)]

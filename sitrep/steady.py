@@ -1,0 +1,40 @@
+"""Tells the steady state of a series from its warm-up."""
+
+from collections.abc import Sequence
+from statistics import median
+
+MIN_POINTS = 2
+# A point this close to the steady level is never warm-up, however quiet the run.
+MIN_BAND = 0.02
+_MAD_TO_SIGMA = 1.4826
+
+
+def warmup_length(values: Sequence[float], at_least: int) -> int:
+    """How many leading points are warm-up. Raises ValueError if too few would be left.
+
+    The level and noise are those of the later half. Warm-up lasts until the first point within
+    three standard deviations of that level, so early steps may be slow or, where dispatch runs
+    ahead of the device, too fast.
+    """
+    after = values[at_least:]
+    if len(after) < MIN_POINTS:
+        raise ValueError(
+            f"too few points: {len(after)} after {min(at_least, len(values))} of warm-up, "
+            f"and a steady value needs {MIN_POINTS}"
+        )
+    tail = after[-max(MIN_POINTS, len(after) // 2) :]
+    level = median(tail)
+    band = max(3 * spread(tail), MIN_BAND) * abs(level)
+    warmup = at_least + next((n for n, one in enumerate(after) if abs(one - level) <= band), 0)
+    warmup = min(warmup, len(values) - len(tail))
+    steady = values[warmup:]
+    if len(steady) < 4 and max(steady) > 3 * min(steady) > 0:
+        shown = ", ".join(f"{one:.4g}" for one in steady)
+        raise ValueError(f"too few steady points: the last ones ({shown}) have not settled")
+    return warmup
+
+
+def spread(values: Sequence[float]) -> float:
+    """A standard deviation that outliers do not move, as a fraction of the median."""
+    level = median(values)
+    return _MAD_TO_SIGMA * median(abs(one - level) for one in values) / abs(level) if level else 0.0
