@@ -1,0 +1,64 @@
+import shlex
+import sys
+from importlib.resources import files
+from importlib.util import find_spec
+from pathlib import Path
+
+import click
+
+from perfmatrix.cli import options
+from perfmatrix.cli.output import say, tell
+from perfmatrix.cli.run import run_cases
+from perfmatrix.cli.sitrep import judge_run, print_report
+from perfmatrix.errors import InfrastructureError, Problem
+from perfmatrix.files import write_files
+from perfmatrix.generator.drift import WORKFLOWS, find_drift, mend
+from perfmatrix.sitrep.render import write_reports
+
+
+@click.command()
+@click.option("--out", type=options.FOLDER, default="perfmatrix-demo", show_default=True)
+def demo(out: Path) -> None:
+    """Do the whole job on this machine: generate, train with JAX, and report.
+
+    \b
+    perfmatrix demo
+    """
+    if not find_spec("jax"):
+        hint = "in perfmatrix's source folder, run: python -m pip install '.[jax]'"
+        raise InfrastructureError(
+            Problem("the demo trains with JAX, which is not installed", "no-jax", help=hint)
+        )
+    paths = [out / "manifests" / f"{name}.yaml" for name in ("reference", "maxtext", "demo")]
+    shipped = files("perfmatrix.manifests")
+    # A copy that is already there may have been edited.
+    write_files(
+        {one: shipped.joinpath(one.name).read_text("utf-8") for one in paths if not one.exists()}
+    )
+    *_, plan = plans = [options.load(path) for path in paths]
+
+    tell(
+        f"Rendering {len(plans)} workflows of {sum(len(one.cases) for one in plans)} cases",
+        bold=True,
+    )
+    mend(find_drift(plans, out.resolve(), out / WORKFLOWS))
+    tell(f"Training a small transformer on {len(plan.cases)} meshes", bold=True)
+    run_cases(plan, plan.cases, out / "results")
+    report = judge_run(plan, out / "results", {})
+    write_reports(report, out / "report")
+    say()
+    print_report(report)
+    say(f"\nworkflows  {out / WORKFLOWS}")
+    say(f"results    {out / 'results'}")
+    say(f"report     {out / 'report'}")
+    if report.with_status("ungated"):
+        update = [
+            "perfmatrix",
+            "baseline",
+            "update",
+            str(plan.manifest),
+            "--artifacts",
+            str(out / "results"),
+        ]
+        say(f"\nTo gate the next demo against this one:\n  {shlex.join(update)}")
+    sys.exit(report.total.failed)

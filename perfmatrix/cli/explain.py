@@ -1,0 +1,52 @@
+import sys
+from pathlib import Path
+
+import click
+
+from perfmatrix.causes import diagnosis_fields
+from perfmatrix.cli import options
+from perfmatrix.cli.output import print_json, say
+from perfmatrix.sitrep.explain import explain_log, observations, startups
+from perfmatrix.sitrep.scan import scan_log
+
+
+@click.command()
+@click.argument("log", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--manifest", type=options.FILE, help="Use this manifest's rules too.")
+@options.as_json
+def explain(log: Path, manifest: Path | None, as_json: bool) -> None:
+    """Say why a job failed, from any log. Exits 1 if it did.
+
+    \b
+    perfmatrix explain slurm-1234.out
+    """
+    scan = scan_log(log, options.load(manifest).rules if manifest else ())
+    diagnosis = explain_log(scan)
+    if as_json:
+        ranks, times = startups(scan)
+        timed = {
+            name: {"count": len(one), "seconds": round(sum(one), 6)}
+            for name, one in scan.seconds.items()
+        }
+        seen = {"exits": scan.exits, "ranks": ranks, "startups": times, "trained": scan.trained}
+        seen |= {"compile": None, "autotune": None, **timed}
+        print_json(
+            {
+                "version": 1,
+                **diagnosis_fields(diagnosis),
+                **seen,
+                "observations": observations(scan),
+            }
+        )
+        sys.exit(bool(diagnosis))
+    if diagnosis:
+        say(
+            f"{diagnosis.cause} (at fault: {diagnosis.at_fault}), at {log}:{diagnosis.line}",
+            bold=True,
+        )
+        say("\n".join(["", *diagnosis.context, "", f"hint: {diagnosis.hint}"]))
+    else:
+        say("The log shows no failure.", bold=True)
+    for observation in observations(scan):
+        say(f"seen: {observation}")
+    sys.exit(bool(diagnosis))

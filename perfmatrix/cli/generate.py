@@ -1,0 +1,66 @@
+import os
+import shlex
+import sys
+from pathlib import Path
+
+import click
+
+from perfmatrix import actions
+from perfmatrix.cli import options
+from perfmatrix.cli.output import print_annotations, report_problems, say, tell
+from perfmatrix.errors import InputError, Place, Problem
+from perfmatrix.generator.drift import WORKFLOWS, find_drift, mend, repository_root
+from perfmatrix.generator.jobs import runner_warnings
+from perfmatrix.generator.pins import NODE20_NOTE
+from perfmatrix.plan import Plan
+
+
+@click.command()
+@click.argument("manifests", nargs=-1, required=True, type=options.FILE)
+@click.option("--out", type=options.FOLDER, help="Default: .github/workflows in the repository.")
+@click.option("--check", is_flag=True, help="Write nothing; print a diff and exit 1 on drift.")
+def generate(manifests: tuple[Path, ...], out: Path | None, check: bool) -> None:
+    """Write the workflows of manifests, or report drift.
+
+    \b
+    perfmatrix generate perf.yaml
+    perfmatrix generate manifests/*.yaml --check
+    """
+    plans = _load_all(manifests)
+    root = repository_root(manifests[0], out)
+    drifts = find_drift(plans, root, out or root / WORKFLOWS)
+    if check:
+        again = shlex.join(
+            ["perfmatrix", "generate", *map(str, manifests), *(["--out", str(out)] if out else [])]
+        )
+        notes = [
+            (f"This workflow is {one.kind}. Run: {again}", "drift", Place(str(one.path)))
+            for one in drifts
+        ]
+        for drift in drifts:
+            say(drift.diff())
+            tell(f"{drift.kind}: {os.path.relpath(drift.path)}")
+        print_annotations(actions.annotations("error", notes))
+        tell(f"To mend that, run: {again}" if drifts else "The workflows are up to date.")
+        sys.exit(bool(drifts))
+    mend(drifts)
+    for drift in drifts:
+        tell(f"{'removed' if drift.wanted is None else 'wrote'} {os.path.relpath(drift.path)}")
+    if not drifts:
+        tell("The workflows are up to date.")
+    report_problems([one for plan in plans for one in runner_warnings(plan, root)], "warning")
+    if any(plan.github.runtime == "node20" for plan in plans):
+        tell(f"note: {NODE20_NOTE}")
+
+
+def _load_all(manifests: tuple[Path, ...]) -> list[Plan]:
+    plans = []
+    problems: list[Problem] = []
+    for manifest in manifests:
+        try:
+            plans.append(options.load(manifest))
+        except InputError as error:
+            problems += error.problems
+    if problems:
+        raise InputError(*problems)
+    return plans

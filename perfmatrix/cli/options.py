@@ -1,0 +1,37 @@
+"""What several commands take."""
+
+from pathlib import Path
+
+import click
+
+from perfmatrix.cli.output import report_problems
+from perfmatrix.plan import Plan
+
+FILE = click.Path(dir_okay=False, path_type=Path)
+FOLDER = click.Path(file_okay=False, path_type=Path)
+
+manifest = click.argument("manifest", type=FILE)
+cases = click.option(
+    "--case",
+    "filters",
+    multiple=True,
+    metavar="GLOB",
+    help="Only the cases whose id, suite or name matches. May be repeated.",
+)
+cluster = click.option("--cluster", metavar="NAME", help="Use this cluster for every case.")
+images = click.option(
+    "--image",
+    "images",
+    multiple=True,
+    metavar="[SUITE=]IMAGE",
+    help="Use this image in place of the manifest's. May be repeated.",
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def load(path: Path) -> Plan:
+    from perfmatrix.generator.manifest import load_plan
+
+    plan = load_plan(path)
+    report_problems(plan.warnings, "warning")
+    return plan

@@ -1,0 +1,26 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.project import Project
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=50)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def outside_actions(monkeypatch):
+    """These tests also run inside Actions, whose variables would change what commands do."""
+    for name in list(os.environ):
+        if name.startswith(("GITHUB_", "GH_", "JAX_", "XLA_")):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("GITHUB_API_URL", "http://127.0.0.1:9")
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    root = tmp_path / "my project"
+    (root / ".git").mkdir(parents=True)
+    monkeypatch.chdir(root)
+    return Project(root)
