@@ -1,18 +1,62 @@
-"""The commit that each action is pinned to, for each Node runtime."""
+"""The table of actions: what each tag is, and which one is pinned for each Node runtime.
+
+docs/audit.md gives the format of actions.json, and how to update it.
+"""
 
 import json
+from dataclasses import dataclass
+from functools import cache
 from importlib.resources import files
+from typing import Any
 
+RUNTIMES = ("node20", "node24")
 NODE20_NOTE = (
     "GitHub removed Node 20 on 2026-09-23 and runs these actions on Node 24 with a warning; "
     "set github.runtime to node24 for the newer pins"
 )
 
 
+@dataclass(frozen=True, slots=True)
+class Release:
+    action: str  # owner/name
+    tag: str
+    commit: str
+    runtime: str | None  # None where the tag has no runs.using
+
+
 def pins(runtime: str) -> dict[str, str]:
-    """What follows `uses:`, by action."""
-    table = json.loads(files("perfmatrix.generator").joinpath("pins.json").read_bytes())
-    return {
-        action: "{}@{commit} # {tag}".format(action, **sets[runtime])
-        for action, sets in table.items()
-    }
+    """What follows `uses:`, by action. An action with no release on that runtime is left out."""
+    releases = (pinned(action, runtime) for action in _actions())
+    return {one.action: f"{one.action}@{one.commit} # {one.tag}" for one in releases if one}
+
+
+def declared_inputs(action: str, runtime: str) -> frozenset[str]:
+    """Of the pinned version, which may be a sub-action. Raises KeyError if the table lacks it."""
+    owner, name, *path = action.split("/")
+    pin = _actions()[f"{owner}/{name}"]["pins"][runtime]
+    return frozenset(pin["sub_actions"]["/".join(path)] if path else pin["inputs"])
+
+
+def pinned(action: str, runtime: str) -> Release | None:
+    pin = _actions()[action]["pins"].get(runtime)
+    return find_release(action, pin["tag"]) if pin else None
+
+
+def is_known(action: str) -> bool:
+    return action in _actions()
+
+
+def find_release(action: str, ref: str) -> Release | None:
+    """By tag or by full commit. Of the tags on one commit, the most exact one names it."""
+    tags = _actions()[action]["tags"] if is_known(action) else {}
+    names = [ref] if ref in tags else [tag for tag in tags if tags[tag][0] == ref.lower()]
+    if not names:
+        return None
+    tag = max(names, key=len)
+    return Release(action, tag, *tags[tag])
+
+
+@cache
+def _actions() -> dict[str, Any]:
+    table = json.loads(files("perfmatrix.generator").joinpath("actions.json").read_bytes())
+    return dict(table["actions"])
