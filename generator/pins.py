@@ -32,28 +32,39 @@ def pins(runtime: str) -> dict[str, str]:
 
 def declared_inputs(action: str, runtime: str) -> frozenset[str]:
     """Of the pinned version, which may be a sub-action. Raises KeyError if the table lacks it."""
-    owner, name, *path = action.split("/")
-    pin = _actions()[f"{owner}/{name}"]["pins"][runtime]
-    return frozenset(pin["sub_actions"]["/".join(path)] if path else pin["inputs"])
-
-
-def pinned(action: str, runtime: str) -> Release | None:
-    pin = _actions()[action]["pins"].get(runtime)
-    return find_release(action, pin["tag"]) if pin else None
+    repository, path = _split(action)
+    pin = _actions()[repository]["pins"][runtime]
+    return frozenset(pin["sub_actions"][path] if path else pin["inputs"])
 
 
 def is_known(action: str) -> bool:
-    return action in _actions()
+    """A sub-action, such as actions/cache/restore, shares the tags of its repository."""
+    repository, path = _split(action)
+    if repository not in _actions():
+        return False
+    sets = _actions()[repository]["pins"].values()
+    return not path or all(path in pin.get("sub_actions", ()) for pin in sets)
+
+
+def pinned(action: str, runtime: str) -> Release | None:
+    pin = _actions()[_split(action)[0]]["pins"].get(runtime)
+    return find_release(action, pin["tag"]) if pin else None
 
 
 def find_release(action: str, ref: str) -> Release | None:
     """By tag or by full commit. Of the tags on one commit, the most exact one names it."""
-    tags = _actions()[action]["tags"] if is_known(action) else {}
+    repository = _split(action)[0]
+    tags = _actions()[repository]["tags"]
     names = [ref] if ref in tags else [tag for tag in tags if tags[tag][0] == ref.lower()]
     if not names:
         return None
-    tag = max(names, key=len)
-    return Release(action, tag, *tags[tag])
+    tag = max(names, key=lambda name: (name.count("."), len(name)))
+    return Release(repository, tag, *tags[tag])
+
+
+def _split(action: str) -> tuple[str, str]:
+    parts = action.split("/")
+    return "/".join(parts[:2]), "/".join(parts[2:])
 
 
 @cache
