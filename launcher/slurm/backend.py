@@ -44,8 +44,8 @@ class SlurmBackend:
 
     def run(self, job: Job) -> Attempt:
         workspace = Workspace(self._shell, self._slurm, job.name, job.log)
-        queue_s = max(job.case.limits.queue_s - sum(one.queue_s or 0 for one in job.earlier), 10)
-        deadline = Deadline.after(min(SUBMIT_PATIENCE_S, queue_s), job.stop)
+        queue_s = job.case.limits.queue_s - sum(one.queue_s or 0 for one in job.earlier)
+        deadline = Deadline.after(min(SUBMIT_PATIENCE_S, max(queue_s, 20)), job.stop)
         job.progress("connecting")
         try:
             deadline.retry(lambda: self._shell.run("true", deadline), job.progress)

@@ -1,0 +1,487 @@
+"""The Slurm backend against a real cluster, with every fault made for real."""
+
+import json
+import os
+import signal
+import subprocess
+import time
+
+import pytest
+import yaml
+
+from tests.project import BIN
+from tests.rig.cluster import eventually, running_cluster
+
+pytestmark = pytest.mark.slow
+
+SLEEP = "echo started; sleep 300"
+# Ends when the test says so.
+GATED = 'echo started; until [ -e "$GATE" ]; do sleep 0.1; done; echo finished'
+AWKWARD = [
+    "two words",
+    "it's",
+    '"quoted"',
+    "$(touch x)",
+    "`id`",
+    "a;b",
+    "#c",
+    "100%j",
+    "a,b",
+    "é漢",
+    "",
+    "\\n",
+]
+
+
+@pytest.fixture(scope="module")
+def shared_cluster():
+    with running_cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def slurm(shared_cluster, project):
+    driver = Driver(shared_cluster, project)
+    yield driver
+    driver.close()
+
+
+class Driver:
+    def __init__(self, cluster, project):
+        self.cluster, self.project = cluster, project
+        self.env = cluster.env | cluster.credentials()
+        self.earlier = set(cluster.jobs())
+        self.processes = []
+
+    def manifest(self, script="true", cases=({"dp": 1},), cluster=None, **suite):
+        command = ["bash", "-c", script.replace("$", "$$"), "-", "$output"]
+        suite = {"cluster": "test", "cases": list(cases), "command": command} | suite
+        suite["env"] = {"GATE": str(self.project.root / "gate")} | suite.get("env", {})
+        document = {
+            "clusters": {"test": self.cluster.manifest_entry(**cluster or {})},
+            "suites": {"s": {key: value for key, value in suite.items() if value is not None}},
+        }
+        self.project.manifest(yaml.safe_dump(document))
+
+    def start(self, *args, command="run"):
+        out = [] if command == "doctor" else ["--out", "results"]
+        argv = [*self.cluster.network, BIN / "perfmatrix", command, "perf.yaml", *out, *args]
+        with (self.project.root / "printed").open("a") as printed:
+            process = subprocess.Popen(argv, env=self.env, stdout=printed, stderr=printed)
+        self.processes.append(process)
+        return process
+
+    def run(self, *args, command="run"):
+        return self.start(*args, command=command).wait(180)
+
+    def start_until_running(self):
+        process = self.start()
+        eventually(lambda: "\nstarted" in self.printed or process.poll() is not None)
+        assert process.poll() is None, self.printed
+        return process
+
+    def open_gate(self):
+        self.project.write("gate", "")
+
+    @property
+    def printed(self):
+        return self.project.read("printed")
+
+    @property
+    def folder(self):
+        (folder,) = (self.project.root / "results").iterdir()
+        return folder
+
+    @property
+    def log(self):
+        return next(self.folder.glob("*.log")).read_text()
+
+    @property
+    def status(self):
+        return json.loads(next(self.folder.glob("*-status.json")).read_text())
+
+    @property
+    def submitted(self):
+        return sorted(set(self.cluster.jobs()) - self.earlier, key=int)
+
+    def verdict(self, jobs=1):
+        """The status and cause, once it is certain that nothing is left or was submitted twice."""
+        eventually(lambda: not self.cluster.active_jobs(), 10)
+        assert list(self.cluster.workdir.glob("*")) == [], self.printed
+        assert jobs is None or len(self.submitted) == jobs, self.printed
+        case = self.project.sitrep().case
+        return case["status"], case["cause"]
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.wait()
+        self.cluster.shell(f"scancel --me; rm -rf '{self.cluster.workdir}'")
+        eventually(lambda: not self.cluster.active_jobs())
+
+
+def test_jax_trains_across_two_nodes_to_the_loss_of_one_local_device(slurm, project):
+    params = {"steps": 5, "global_batch": 8, "layers": 2}
+    suite = {"framework": "jax", "command": None, "params": params, "env": {"JAX_PLATFORMS": "cpu"}}
+    slurm.manifest(cases=[{"dp": 2, "tp": 2, "nodes": 2, "processes": "per-node"}], **suite)
+    assert slurm.run() == 0, slurm.printed
+    assert slurm.verdict() == ("ungated", None)
+    assert slurm.status["attempts"][0]["nodes"] == ["n1", "n2"]
+    there = project.sitrep().case["metrics"]["loss"]["value"]
+
+    slurm.manifest(**suite)
+    assert project.run("run", "perf.yaml", "--cluster", "local", "--out", "here").code == 0
+    here = project.sitrep(artifacts="here").case["metrics"]["loss"]["value"]
+    assert there == pytest.approx(here, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("case", "seen"),
+    [
+        ({"nodes": 2, "gpus_per_node": 2}, ["n1 0,1 0", "n1 0,1 1", "n2 0,1 0", "n2 0,1 1"]),
+        ({"nodes": 2, "gpus_per_node": 2, "processes": "per-node"}, ["n1 0,1 0,1", "n2 0,1 0,1"]),
+        ({"gpus": 3, "processes": "single"}, ["n1 0,1,2 0,1,2"]),
+    ],
+)
+def test_each_process_sees_its_gpus_and_is_found_by_jax(slurm, case, seen):
+    detect = "from jax._src.clusters import SlurmCluster as s; assert s.is_env_present()"
+    script = f'python -c "{detect}" && echo "gpus $SLURMD_NODENAME $CUDA_VISIBLE_DEVICES $JAX_LOCAL_DEVICE_IDS"'
+    slurm.manifest(script, [case], cluster={"exclusive": True})
+    assert slurm.run() == 0, slurm.printed
+    assert sorted(line[5:] for line in slurm.log.splitlines() if line.startswith("gpus ")) == seen
+
+
+@pytest.mark.parametrize("ssh", [True, False], ids=["ssh", "login node"])
+def test_awkward_text_reaches_every_rank_unchanged(slurm, ssh):
+    env = {f"V{n}": text for n, text in enumerate([*AWKWARD, "two\nlines"])}
+    show = "import json,os,sys; print(json.dumps([sys.argv[1:], {k: os.environ[k] for k in os.environ if k[0] == 'V' and k[1:].isdigit()}]))"
+    cluster = {"sbatch_args": ['--comment=it\'s # a "\\" b', "--mem 100"]} | (
+        {} if ssh else {"ssh": None}
+    )
+    slurm.manifest(
+        cases=[{"nodes": 2, "dp": 4}],
+        cluster=cluster,
+        command=["python", "-c", show, *AWKWARD],
+        env=env,
+    )
+    assert slurm.run() == 0, slurm.printed
+    assert [json.loads(line) for line in slurm.log.splitlines() if line[:1] == "["] == [
+        [AWKWARD, env]
+    ] * 4
+    assert (
+        slurm.cluster.shell(f"/usr/bin/squeue -h -t all -j {slurm.submitted[0]} -o %k")
+        == 'it\'s # a "\\" b'
+    )
+
+
+@pytest.mark.parametrize(
+    ("death", "cause", "said"),
+    [
+        ("exit 3", "error", "rank 11 on n2 exited with code 3"),
+        ("kill -KILL $$", "unknown", "rank 11 on n2 was killed by SIGKILL"),
+        ("kill -SEGV $$", "segfault", "rank 11 on n2 was killed by SIGSEGV"),
+    ],
+)
+def test_one_dead_rank_ends_the_job_though_the_others_ignore_sigterm(slurm, death, cause, said):
+    script = f'trap "" TERM; echo started; [ $SLURM_PROCID != 11 ] || {{ sleep 1; {death}; }}; exec sleep 300'
+    slurm.manifest(script, [{"dp": 16}])
+    assert slurm.run() == 1
+    assert slurm.verdict() == ("failed", cause)
+    assert said in slurm.log
+    assert slurm.status["attempts"][0]["wall_s"] < 30  # the cluster's KillWait
+
+
+@pytest.mark.parametrize(
+    ("limit", "cause"), [({"time_limit": "3s"}, "time_limit"), ({"silence_limit": "3s"}, "stalled")]
+)
+def test_a_job_past_a_limit_is_ended_and_its_output_comes_back(slurm, limit, cause):
+    slurm.manifest(f'echo partial >"$1/out.txt"; {SLEEP}', **limit)
+    assert slurm.run() == 1
+    assert slurm.verdict() == ("failed", cause)
+    assert "started" in slurm.log
+    assert (slurm.folder / "1DP1FSDP1TP1PP/out.txt").read_text() == "partial\n"
+
+
+def test_an_outside_scancel_is_cancelled_and_not_retried(slurm):
+    slurm.manifest(SLEEP)
+    process = slurm.start_until_running()
+    slurm.cluster.shell(f"scancel {slurm.submitted[0]}")
+    assert process.wait(60) == 3
+    assert slurm.verdict() == ("failed", "cancelled")
+    assert "started" in slurm.log
+
+
+def test_a_lost_node_is_retried_elsewhere(slurm, project):
+    slurm.manifest(GATED)
+    process = slurm.start_until_running()
+    try:
+        slurm.cluster.shell("scontrol update nodename=n1 state=down reason=test")
+        eventually(lambda: "retrying" in slurm.printed, 90)
+        slurm.open_gate()
+        assert process.wait(60) == 0, slurm.printed
+    finally:
+        slurm.cluster.shell("scontrol update nodename=n1 state=resume")
+        eventually(lambda: slurm.cluster.shell("sinfo -h -o %D,%t") == "2,idle")
+    assert slurm.verdict(jobs=2) == ("passed", None)
+    attempts = [(one["cause"], one["nodes"]) for one in slurm.status["attempts"]]
+    assert attempts == [("node_failure", ["n1"]), (None, ["n2"])]
+    assert "started" in next(slurm.folder.glob("*.attempts/1/*.log")).read_text()
+    assert "attempt 1 failed with node_failure" in project.sitrep().markdown
+
+
+def test_a_faulty_gpu_is_retried_away_from_its_node(slurm):
+    slurm.manifest('[ $SLURMD_NODENAME = n2 ] || { echo "CUDA_ERROR_ECC_UNCORRECTABLE"; exit 1; }')
+    assert slurm.run() == 0, slurm.printed
+    assert slurm.verdict(jobs=2) == ("passed", None)
+    assert [one["cause"] for one in slurm.status["attempts"]] == ["gpu_driver", None]
+
+
+def test_a_requeue_becomes_a_second_attempt(slurm):
+    slurm.manifest(GATED)
+    process = slurm.start_until_running()
+    slurm.cluster.shell(f"scontrol requeue {slurm.submitted[0]}")
+    eventually(lambda: "retrying" in slurm.printed)
+    slurm.open_gate()
+    assert process.wait(60) == 0, slurm.printed
+    assert slurm.verdict(jobs=2) == ("passed", None)
+    assert [one["cause"] for one in slurm.status["attempts"]] == ["preempted", None]
+
+
+@pytest.mark.parametrize(
+    ("suite", "reason"),
+    [({"cases": [{"dp": 24}]}, "PartitionNodeLimit"), ({"time_limit": "2h"}, "PartitionTimeLimit")],
+)
+def test_a_job_that_can_never_start_is_withdrawn(slurm, suite, reason):
+    slurm.manifest(**suite)
+    assert slurm.run(command="doctor") == 3
+    assert slurm.run() == 3
+    assert slurm.verdict() == ("failed", "scheduler")
+    assert reason in slurm.log
+
+
+def test_a_job_that_waits_too_long_shows_why_and_is_withdrawn(slurm):
+    slurm.manifest(cluster={"sbatch_args": ["--hold"]}, queue_limit="4s")
+    assert slurm.run() == 3
+    assert slurm.verdict() == ("failed", "queue_timeout")
+    assert "(JobHeldUser)" in slurm.printed
+
+
+def test_a_rejected_submit_is_not_repeated(slurm):
+    slurm.manifest(cluster={"partition": "nowhere"})
+    assert slurm.run() == 3
+    assert slurm.verdict(jobs=0) == ("failed", "scheduler")
+    assert "Invalid partition" in slurm.log
+    assert "trying again" not in slurm.printed
+
+
+def test_a_submit_that_timed_out_but_ran_is_not_repeated(slurm):
+    slurm.manifest("echo ran")
+    slurm.cluster.signal("slurmctld", "STOP")
+    try:
+        process = slurm.start()
+        eventually(lambda: "Socket timed out" in slurm.printed)
+    finally:
+        slurm.cluster.signal("slurmctld", "CONT")
+    assert process.wait(60) == 0, slurm.printed
+    assert slurm.verdict() == ("passed", None)
+    assert slurm.log == "ran\n"
+
+
+def test_a_dropped_connection_loses_and_repeats_nothing(slurm):
+    slurm.manifest(GATED)
+    process = slurm.start_until_running()
+    slurm.cluster.drop_ssh_sessions()
+    slurm.open_gate()
+    assert process.wait(60) == 0, slurm.printed
+    assert slurm.verdict() == ("passed", None)
+    assert slurm.log == "started\nfinished\n"
+
+
+def test_a_job_outlives_a_restart_of_the_controller(slurm):
+    slurm.manifest(GATED)
+    process = slurm.start_until_running()
+    slurm.cluster.signal("slurmctld", "TERM")
+    try:
+        eventually(lambda: "waiting for the scheduler" in slurm.printed)
+        slurm.open_gate()
+    finally:
+        slurm.cluster.shell("slurmctld")
+    assert process.wait(120) == 0, slurm.printed
+    eventually(lambda: not slurm.cluster.active_jobs(), 90)
+    assert slurm.verdict() == ("passed", None)
+
+
+@pytest.mark.parametrize("accounting", [True, False], ids=["accounting", "no accounting"])
+def test_a_job_that_squeue_has_forgotten_is_still_judged(project, accounting):
+    with running_cluster(accounting, min_job_age=2) as cluster:
+        slurm = Driver(cluster, project)
+        slurm.manifest(f"{GATED}; exit 7")
+        process = slurm.start_until_running()
+        process.send_signal(signal.SIGSTOP)
+        slurm.open_gate()
+        eventually(lambda: not cluster.jobs(), 90)
+        process.send_signal(signal.SIGCONT)
+        assert process.wait(60) == 1
+        assert slurm.verdict(jobs=None) == ("failed", "error")
+        assert (slurm.status["exitcode"], len(slurm.status["attempts"])) == ("7", 1)
+        assert slurm.log.startswith("started\nfinished\n")
+
+
+@pytest.mark.parametrize(
+    ("wrong", "said"),
+    [
+        ({"host_key": "other"}, "Host key verification failed"),
+        ({"key": "other"}, "Permission denied"),
+    ],
+)
+def test_a_wrong_key_fails_at_once(slurm, wrong, said):
+    slurm.manifest()
+    slurm.env |= slurm.cluster.credentials(**wrong)
+    assert slurm.run() == 3
+    assert slurm.verdict(jobs=0) == ("failed", "ssh")
+    assert said in slurm.log
+    assert "trying again" not in slurm.printed
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_cancels_the_job_within_githubs_grace(slurm, number):
+    slurm.manifest(f'trap "" TERM; {SLEEP}', [{"dp": 16}])
+    process = slurm.start_until_running()
+    process.send_signal(number)
+    assert process.wait(7.5) == 128 + number
+    assert slurm.verdict() == ("failed", "cancelled")
+
+
+def test_cancel_cleans_up_after_a_launcher_that_was_killed(slurm):
+    slurm.manifest(f'echo partial >"$1/out.txt"; {SLEEP}')
+    process = slurm.start_until_running()
+    process.kill()
+    process.wait()
+    assert slurm.cluster.active_jobs()
+    assert slurm.run(command="cancel") == 0
+    assert slurm.verdict() == ("failed", "cancelled")
+    assert slurm.log.count("started") == 1
+    assert (slurm.folder / "1DP1FSDP1TP1PP/out.txt").exists()
+
+
+def test_many_cases_share_one_connection_and_only_the_failed_one_is_rerun(slurm, project):
+    cases = [{"name": f"c{n}", "env": {"N": str(n)}} for n in range(22)]
+    slurm.manifest('sleep 2; [ $N != 5 ] || [ -e "$GATE" ]', cases)
+    logins = lambda: (slurm.cluster.folder / "sshd.log").read_text().count("Accepted publickey")  # noqa: E731
+    calls = slurm.cluster.folder / "squeue.calls"
+    calls.write_text("")
+    before, started = logins(), time.monotonic()
+    assert slurm.run() == 1
+    assert len(calls.read_text().splitlines()) <= time.monotonic() - started + 1
+    assert logins() - before == 1
+    slurm.open_gate()
+    assert slurm.run("--failed") == 0
+    assert len(slurm.submitted) == 23
+    assert set(project.sitrep().statuses.values()) == {"passed"}
+
+
+def test_22_launchers_at_once_all_finish(slurm, project):
+    slurm.manifest(cases=[{"name": f"c{n}"} for n in range(22)])
+    processes = [slurm.start("--case", f"c{n}") for n in range(22)]
+    assert [process.wait(180) for process in processes] == [0] * 22, slurm.printed
+    assert len(slurm.submitted) == 22
+    assert set(project.sitrep().statuses.values()) == {"passed"}
+
+
+def test_output_comes_back_without_checkpoints_links_or_what_is_too_large(slurm):
+    script = 'cd "$1"; mkdir -p a/checkpoints; echo 1 >a/checkpoints/x; echo 2 >a/10:30; ln -s /etc/passwd link; head -c 3000 /dev/zero >big'
+    slurm.manifest(script, cluster={"output_limit": "2kB"})
+    assert slurm.run() == 0, slurm.printed
+    output = slurm.folder / "1DP1FSDP1TP1PP"
+    assert sorted(str(one.relative_to(output)) for one in output.rglob("*")) == ["a", "a/10%3A30"]
+    assert "1 file did not fit output_limit; the largest is big" in slurm.log
+
+
+def test_secrets_reach_the_job_and_the_registry_and_nothing_else(slurm):
+    secrets = {"HF_TOKEN": "hf_s3cr3t 'va$lue'", "REGISTRY_TOKEN": "ghp_r3gistry"}
+    slurm.env |= secrets
+    cluster = {
+        "registry": {"user": "ci", "token": {"secret": "REGISTRY_TOKEN"}},
+        "mounts": ["/tmp:/data:ro"],
+    }
+    script = f'echo "token $HF_TOKEN ${{#HF_TOKEN}}" | tee "$1/config"; {GATED}'
+    image = "ghcr.io/acme/jax:nightly@sha256:" + "a" * 64
+    slurm.manifest(script, cluster=cluster, image=image, env={"HF_TOKEN": {"secret": "HF_TOKEN"}})
+    process = slurm.start_until_running()
+    exposed = subprocess.check_output(["ps", "-eww", "-o", "args"], text=True)
+    exposed += slurm.cluster.shell(f"scontrol write batch_script {slurm.submitted[0]} -")
+    slurm.open_gate()
+    assert process.wait(60) == 0, slurm.printed
+    exposed += slurm.printed + "".join(
+        one.read_text() for one in slurm.folder.rglob("*") if one.is_file()
+    )
+    key_line = slurm.env["SSH_PRIVATE_KEY"].splitlines()[2]
+    assert [secret for secret in (*secrets.values(), key_line) if secret in exposed] == []
+    assert f"token *** {len(secrets['HF_TOKEN'])}" in slurm.log
+
+    pull, step = map(
+        json.loads, (slurm.cluster.folder / "pyxis.jsonl").read_text().splitlines()[-2:]
+    )
+    assert pull["container-image"] == "ghcr.io#acme/jax:sha256:" + "a" * 64
+    assert pull["credentials"] == "machine ghcr.io login ci password ghp_r3gistry\n"
+    assert (
+        step["container-name"] == pull["container-name"] == slurm.status["attempts"][0]["job_name"]
+    )
+    assert [one.split(":", 1)[1] for one in step["container-mounts"].split(",")] == [
+        "/output",
+        "/perfmatrix",
+        "/data:ro",
+    ]
+    assert "HF_TOKEN" in step["container-env"].split(",")
+    assert step["argv"][-1] == "/output/1DP1FSDP1TP1PP"
+    assert slurm.status["attempts"][0]["pull_s"] > 0
+
+
+def test_a_failed_pull_is_retried_a_bounded_number_of_times(slurm):
+    slurm.manifest(image="ghcr.io/acme/absent", retries=2)
+    assert slurm.run() == 3
+    assert slurm.verdict(jobs=3) == ("failed", "container")
+
+
+def test_a_failing_setup_line_fails_the_case(slurm):
+    slurm.manifest(cluster={"setup": ["echo setting up", "source /no/such/activate"]})
+    assert slurm.run() == 1
+    assert slurm.verdict() == ("failed", "missing_file")
+
+
+def test_the_users_own_ssh_config_is_used(slurm, project):
+    keys = slurm.cluster.folder / "ssh"
+    project.write("known_hosts", slurm.env["SSH_KNOWN_HOSTS"])
+    config = project.write(
+        "ssh_config",
+        f'Host gpu\nHostName 127.0.0.1\nPort 2222\nIdentityFile {keys}/id\nUserKnownHostsFile "{project.root}/known_hosts"\n',
+    )
+    # ssh finds ~ in the password file, so the test's config has to be named.
+    project.write("bin/ssh", f'#!/bin/sh\nexec /usr/bin/ssh -F "{config}" "$@"\n').chmod(0o755)
+    slurm.env["PATH"] = f"{project.root}/bin{os.pathsep}{slurm.env['PATH']}"
+    slurm.manifest(cluster={"ssh": {"host": "gpu"}})
+    assert slurm.run() == 0, slurm.printed
+
+
+def test_doctor_passes_a_sound_cluster_and_starts_no_job(slurm):
+    ssh = slurm.cluster.manifest_entry()["ssh"] | {"host": {"secret": "SLURM_LOGIN_HOST"}}
+    slurm.env["SSH_PRIVATE_KEY"] = slurm.env["SSH_PRIVATE_KEY"].replace("\n", "\r\n")
+    slurm.manifest(cases=[{"dp": [1, 16]}], cluster={"ssh": ssh})
+    assert slurm.run(command="doctor") == 0, slurm.printed
+    assert "the default partition has 2 usable nodes" in slurm.printed
+    assert slurm.submitted == []
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        ({"cluster": {"workdir": "/proc/nowhere"}}, "cannot write to /proc/nowhere"),
+        ({"cluster": {"partition": "nowhere"}}, "nowhere does not exist"),
+        ({"cluster": {"constraint": "h100"}}, "Invalid feature"),
+        ({"image": "ghcr.io/acme/jax"}, "srun has no --container-image"),
+    ],
+)
+def test_doctor_names_what_is_wrong(slurm, fault, said):
+    slurm.manifest(**fault)
+    assert slurm.run(command="doctor") == 3
+    assert said in slurm.printed
