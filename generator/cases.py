@@ -54,7 +54,8 @@ class SuiteCases:
         self.defaults = self.preset.params if self.preset else {}
         # The preset's checks and param types hold only for the preset's own command.
         self.runner = None if suite.written("command") else self.preset
-        self.trusted = not (suite.invalid - _INCIDENTAL or suite.section("params").invalid)
+        doubtful = suite.invalid & {"framework", "command", "params"}
+        self.trusted = not (doubtful or suite.section("params").invalid)
         inherited = {one.name: one for one in self.preset.metrics} if self.preset else {}
         # Without its framework, a suite's metrics would all seem to lack a source.
         self.metric_problems = problems if self.trusted and "metrics" not in suite.invalid else []

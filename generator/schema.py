@@ -9,7 +9,7 @@ from typing import Any
 
 from jsonschema import Draft7Validator, ValidationError
 
-from perfmatrix.errors import InputError, Place, Problem, suggest
+from perfmatrix.errors import InputError, Place, Problem, closest, suggest
 from perfmatrix.generator.document import NULLS, Items, Section, Unquoted, duplicate_key
 from perfmatrix.generator.formats import FORMATS
 from perfmatrix.text import shorten
@@ -139,6 +139,8 @@ def _explain(root: Section, error: ValidationError) -> Iterator[tuple[Section, s
             hint = suggest(name, schema["properties"])
             problem = Problem(f"unknown key '{name}'", "unknown-key", value.key_places[name], hint)
             yield value, name, problem
+            if (meant := closest(name, schema["properties"])) and meant not in value:
+                yield value, meant, problem
     elif error.validator == "required":
         for name in [name for name in schema["required"] if name not in value]:
             yield value, name, Problem(f"{key} needs '{name}'", "missing-key", key_place)

@@ -45,12 +45,16 @@ class InfrastructureError(PerfmatrixError):
     exit_code = 3
 
 
+def closest(word: str, choices: Iterable[str]) -> str | None:
+    by_folded = {choice.casefold(): choice for choice in choices}
+    return next((by_folded[one] for one in get_close_matches(word.casefold(), by_folded)), None)
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """The help for a word that is not among the choices."""
-    by_folded = {choice.casefold(): choice for choice in choices}
-    if close := get_close_matches(word.casefold(), by_folded, n=1):
-        return f"did you mean '{by_folded[close[0]]}'?"
-    names = list(by_folded.values())
+    names = list(choices)
+    if close := closest(word, names):
+        return f"did you mean '{close}'?"
     more = ", ..." if len(names) > 24 else ""
     return (
         f"choose from: {', '.join(names[:24])}{more}" if names else "there is none to choose from"

@@ -148,9 +148,9 @@ class _Collector:
 def _label(folders: list[str], name: str) -> tuple[str, str, int] | None:
     """The prefix, run id and attempt in the first of these that is named like an artifact."""
     for folder in folders:
-        head, found, tail = folder.lower().rpartition(f"-{name.lower()}")
-        run = re.fullmatch(r"(.+)-(\d+)", folder[: len(head)])
-        attempt = re.fullmatch(r"(?:-(?:attempt-?)?(\d+))?", tail)
-        if found and run and attempt:
-            return run[1], run[2], int(attempt[1] or 1)
+        rerun = re.fullmatch(r"(.+?)-(?:attempt-?)?(\d+)", folder)
+        for stem, attempt in [(folder, "1"), *([rerun.groups()] if rerun else [])]:
+            head, tail = stem[: -len(name) - 1], stem[-len(name) - 1 :]
+            if tail.lower() == f"-{name.lower()}" and (run := re.fullmatch(r"(.+)-(\d+)", head)):
+                return run[1], run[2], int(attempt)
     return None

@@ -25,6 +25,8 @@ COMMANDS = {
     "baseline": "baseline",
     "metrics": "metrics",
     "explain": "explain",
+    "changes": "changes",
+    "audit": "audit",
 }
 
 
