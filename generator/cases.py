@@ -4,14 +4,16 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
-from typing import Any, Literal
+from typing import Any
 
+from perfmatrix.cluster import Cluster
 from perfmatrix.errors import Place, Problem, suggest
 from perfmatrix.generator.document import Section
 from perfmatrix.generator.metrics import merge_metrics
 from perfmatrix.generator.placeholders import fill, names_in
 from perfmatrix.generator.shapes import SWEPT, expand
-from perfmatrix.plan import Case, Cluster, Limits, Lookup, Setting, Shape, Size
+from perfmatrix.generator.values import environment
+from perfmatrix.plan import Case, Limits, Shape, Size
 from perfmatrix.presets import PRESETS
 from perfmatrix.presets.preset import mesh_name
 from perfmatrix.units import parse_count, parse_duration
@@ -24,19 +26,6 @@ _BATCH_PARAMS = ("batch_per_gpu", "global_batch")
 _INCIDENTAL = {*_LIMITS, "retries", "args", "env", "metrics", "known_failure"}
 
 
-def setting(section: Section, key: str) -> Setting | None:
-    value = section.get(key)
-    if not isinstance(value, Section):
-        return value
-    kind: Literal["secret", "var"] = "secret" if "secret" in value else "var"
-    return Lookup(kind, value[kind], value.place) if kind in value else None
-
-
-def environment(section: Section) -> dict[str, Setting]:
-    env = section.section("env")
-    return {name: setting(env, name) or "" for name in env}
-
-
 class SuiteCases:
     """Holds what the cases of one suite share."""
 
@@ -45,10 +34,11 @@ class SuiteCases:
         name: str,
         suite: Section,
         cluster: Cluster,
+        image: str | None,
         problems: list[Problem],
         warnings: list[Problem],
     ) -> None:
-        self.name, self.suite, self.cluster = name, suite, cluster
+        self.name, self.suite, self.cluster, self.image = name, suite, cluster, image
         self.problems, self.warnings = problems, warnings
         self.preset = PRESETS.get(suite.get("framework", ""))
         self.defaults = self.preset.params if self.preset else {}
@@ -74,8 +64,10 @@ class SuiteCases:
         metrics = merge_metrics(self.metrics, entry.section("metrics"), self.metric_problems)
         # A param that was reported would otherwise come up again as an unknown placeholder.
         problems = self.problems if self.trusted and not entry.section("params").invalid else []
+        own = {**self.defaults, **stated}
+        settings = sorted(f"{key}={own[key]}" for key in own if key not in _BATCH_PARAMS)
         for shape in expand(entry, self.cluster, self.problems):
-            params = _with_global_batch({**self.defaults, **stated}, shape)
+            params = _with_global_batch(own, shape)
             values = {key: str(value) for key, value in (params | shape.counts()).items()}
             values["case"] = name = self._name(entry, shape, values, problems)
             if self.runner:
@@ -89,7 +81,7 @@ class SuiteCases:
                 shape=shape,
                 cluster=self.cluster,
                 framework=self.suite.get("framework"),
-                image=self.suite.get("image"),
+                image=self.image,
                 command=tuple(
                     fill(text, values, place, problems) for text, place in self._words(entry, shape)
                 ),
@@ -99,6 +91,7 @@ class SuiteCases:
                 size=self._size(params) if self.runner else stated_size,
                 stated_size=stated_size,
                 known_failure=entry.get("known_failure", self.suite.get("known_failure")),
+                variant=(*settings, *entry.get("args", ())),
             )
 
     def _words(self, entry: Section, shape: Shape) -> Iterator[tuple[str, Place]]:

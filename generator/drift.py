@@ -1,6 +1,7 @@
 """Compares the workflows that manifests produce with those on disk, and makes them agree."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from difflib import unified_diff
@@ -9,10 +10,8 @@ from pathlib import Path
 from perfmatrix.errors import InputError, Place, Problem
 from perfmatrix.files import write_files
 from perfmatrix.generator.manifest import load_plan
-from perfmatrix.generator.workflow import HEADER, file_name, render
+from perfmatrix.generator.workflow import HEADER, layouts, render
 from perfmatrix.plan import Plan
-
-WORKFLOWS = Path(".github/workflows")
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +23,14 @@ class Drift:
     @property
     def kind(self) -> str:
         return "missing" if self.found is None else "orphaned" if self.wanted is None else "changed"
+
+    @property
+    def moves_a_pin(self) -> bool:
+        """Whether someone, most likely a bot, has changed a `uses:` line and nothing else."""
+        found, wanted = (
+            re.sub(r"(uses: [^@\n]+@).*", r"\1", one or "") for one in (self.found, self.wanted)
+        )
+        return found == wanted
 
     def diff(self) -> str:
         name = os.path.relpath(self.path)
@@ -37,44 +44,30 @@ class Drift:
         return "\n".join(lines)
 
 
-def repository_root(manifest: Path, out: Path | None = None) -> Path:
-    """The folder that a workflow's paths start from. It need not be under git yet."""
-    folder = manifest.parent.resolve()
-    candidates = [one for one in (folder, *folder.parents) if (one / ".git").exists()]
-    if out and out.resolve().parts[-2:] == WORKFLOWS.parts:
-        candidates.insert(0, out.resolve().parents[1])
-    return next(one for one in (*candidates, Path.cwd(), folder) if folder.is_relative_to(one))
-
-
 def find_drift(plans: Sequence[Plan], root: Path, out: Path) -> list[Drift]:
     """Renders everything and writes nothing. Raises InputError if mending would lose a file."""
     problems: list[Problem] = []
-    sources: dict[Path, str] = {}
-    wanted: dict[Path, str | None] = {}
-    for plan in plans:
-        path = out / file_name(plan)
-        manifest = plan.manifest.parent.resolve() / plan.manifest.name
-        source = Path(os.path.relpath(manifest, root)).as_posix()
-        if sources.setdefault(path, source) != source:
-            problems.append(_taken(plan, path, f"{sources[path]} produces it too"))
-        try:
-            wanted[path] = render(plan, source)
-        except InputError as error:
-            problems += error.problems
-
     found = dict(_workflows(out))
     owners = {path: header[1] for path, text in found.items() if (header := HEADER.match(text))}
-    for path, owner in owners.items():
-        if path not in wanted and not _produces(root / owner, path):
-            wanted[path] = None
+    wanted: dict[Path, str | None] = {}
     for plan in plans:
-        path = out / file_name(plan)
-        if path.exists() and path not in owners:
-            problems.append(_taken(plan, path, "perfmatrix did not write the file that is there"))
-        elif owners.get(path, sources[path]) != sources[path] and _produces(
-            root / owners[path], path
-        ):
-            problems.append(_taken(plan, path, f"{owners[path]} produces it too"))
+        manifest = plan.manifest.parent.resolve() / plan.manifest.name
+        source = Path(os.path.relpath(manifest, root)).as_posix()
+        for path in (out / name for name in layouts(plan)):
+            if path.exists() and path not in owners:
+                problems.append(
+                    _taken(plan, path, "perfmatrix did not write the file that is there")
+                )
+            elif owners.get(path, source) != source and _produces(root / owners[path], path):
+                problems.append(_taken(plan, path, f"{owners[path]} produces it too"))
+            owners[path] = source
+        try:
+            wanted |= {out / name: text for name, text in render(plan, source).items()}
+        except InputError as error:
+            problems += error.problems
+    for path in owners.keys() - wanted.keys():
+        if not _produces(root / owners[path], path):
+            wanted[path] = None
     if problems:
         raise InputError(*problems)
     drifts = (Drift(path, found.get(path), text) for path, text in sorted(wanted.items()))
@@ -96,7 +89,7 @@ def _workflows(out: Path) -> Iterator[tuple[Path, str]]:
 
 def _produces(manifest: Path, workflow: Path) -> bool:
     try:
-        return file_name(load_plan(manifest)) == workflow.name
+        return workflow.name in layouts(load_plan(manifest))
     except InputError:
         return manifest.exists()  # a manifest that is broken just now keeps its workflow
 

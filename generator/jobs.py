@@ -2,12 +2,14 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from perfmatrix.cluster import Lookup, Setting, lookups_in
 from perfmatrix.errors import Problem
-from perfmatrix.plan import Case, Lookup, Plan, Suite
+from perfmatrix.pipeline import SOURCES_JOB, Build, Check
+from perfmatrix.plan import Case, Plan, Suite
 from perfmatrix.units import format_duration
 
 MAX_MATRIX_JOBS = 256
@@ -18,7 +20,7 @@ STEP_MARGIN_MINUTES = 10
 JOB_MARGIN_MINUTES = 15
 
 # The workflow sets these itself, on the step that also receives the secrets.
-_TAKEN = ("MANIFEST", "CASE", "CASES", "IMAGES")
+_TAKEN = ("MANIFEST", "CASE", "CASES", "IMAGES", "BUILT")
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,12 +37,14 @@ class SuiteJob:
 
     @property
     def holds_secrets(self) -> bool:
-        return any(lookup.kind == "secret" for lookup in self.lookups)
+        return bool(secrets_in(self.lookups))
 
     @property
     def needs_trust(self) -> bool:
         """A fork's pull request may not run this job."""
-        return self.holds_secrets or self_hosted(self.suite.cluster.runs_on)
+        return (
+            self.holds_secrets or bool(self.suite.build) or self_hosted(self.suite.cluster.runs_on)
+        )
 
     @property
     def pulls_with_own_token(self) -> bool:
@@ -53,6 +57,45 @@ class SuiteJob:
 
 def self_hosted(labels: tuple[str, ...]) -> bool:
     return not (len(labels) == 1 and re.match(r"(ubuntu|macos|windows)-", labels[0]))
+
+
+def secrets_in(settings: Iterable[Setting | None]) -> list[Lookup]:
+    return [one for one in lookups_in(settings) if one.kind == "secret"]
+
+
+def all_lookups(plan: Plan, jobs: Iterable[SuiteJob]) -> list[Lookup]:
+    pipeline = plan.pipeline
+    settings: list[Setting | None] = [one for job in jobs for one in job.lookups]
+    settings += [build.ssh_key for build in pipeline.builds]
+    settings += [one for check in pipeline.checks for one in check.env.values()]
+    if pipeline.login:
+        settings += [pipeline.login.user, pipeline.login.token]
+    if pipeline.gist:
+        settings += [pipeline.gist.id, pipeline.gist.token]
+    if pipeline.tensorboard:
+        settings += pipeline.tensorboard.ssh.settings()
+    return lookups_in(settings)
+
+
+def needing_trust(plan: Plan, jobs: Iterable[SuiteJob]) -> list[str]:
+    """The jobs, and as `suite:NAME` the suites, that a fork's pull request skips."""
+    pipeline = plan.pipeline
+    checks = (
+        one for one in pipeline.checks if secrets_in(one.env.values()) or self_hosted(one.runs_on)
+    )
+    suites = dict.fromkeys(f"suite:{job.suite.name}" for job in jobs if job.needs_trust)
+    return [*(one.id for one in pipeline.builds), *(one.id for one in checks), *suites]
+
+
+def selected_jobs(plan: Plan, suites: Iterable[str], partial: bool) -> list[str]:
+    """A partial run makes only the images that `suites` are to run."""
+    if not partial:
+        return plan.pipeline.job_ids
+    builds = (plan.suites[name].build for name in suites)
+    needed = {one.id for build in builds if build for one in build.lineage}
+    return [
+        one for one in plan.pipeline.job_ids if one in needed or (one == SOURCES_JOB and needed)
+    ]
 
 
 def suite_jobs(plan: Plan) -> list[SuiteJob]:
@@ -69,18 +112,27 @@ def suite_jobs(plan: Plan) -> list[SuiteJob]:
     return list(jobs.values())
 
 
-def check_jobs(jobs: Iterable[SuiteJob]) -> Iterator[Problem]:
-    kinds: dict[str, str] = {}
+def check_jobs(plan: Plan, jobs: Sequence[SuiteJob]) -> Iterator[Problem]:
     for job in jobs:
         yield from _check_budget(job)
-        for lookup in job.lookups:
-            name = lookup.name.upper()
-            if name in _TAKEN or (name.startswith("GITHUB_") and name != "GITHUB_TOKEN"):
-                message = f"the name {lookup.name} is reserved inside the workflow"
-                yield Problem(message, "reserved-name", lookup.place, f"rename the {lookup.kind}")
-            if kinds.setdefault(name, lookup.kind) != lookup.kind:
-                message = f"{lookup.name} is used both as a secret and as a var"
-                yield Problem(message, "reserved-name", lookup.place, "rename one of them")
+    others: list[Build | Check] = [*plan.pipeline.builds, *plan.pipeline.checks]
+    for one in others:
+        if one.time_limit_s > (limit_s := 60 * _limit_minutes(one.runs_on)):
+            message = f"GitHub ends a job on this runner after {format_duration(limit_s)}"
+            yield Problem(message, "over-budget", one.place, "lower the time_limit")
+    kinds: dict[str, str] = {}
+    for lookup in all_lookups(plan, jobs):
+        name = lookup.name.upper()
+        if name in _TAKEN or (name.startswith("GITHUB_") and name != "GITHUB_TOKEN"):
+            message = f"the name {lookup.name} is reserved inside the workflow"
+            yield Problem(message, "reserved-name", lookup.place, f"rename the {lookup.kind}")
+        if kinds.setdefault(name, lookup.kind) != lookup.kind:
+            message = f"{lookup.name} is used both as a secret and as a var"
+            yield Problem(message, "reserved-name", lookup.place, "rename one of them")
+
+
+def _limit_minutes(runs_on: tuple[str, ...]) -> int:
+    return SELF_HOSTED_LIMIT_MINUTES if self_hosted(runs_on) else HOSTED_LIMIT_MINUTES
 
 
 def _step_minutes(case: Case) -> int:
@@ -89,7 +141,7 @@ def _step_minutes(case: Case) -> int:
 
 def _check_budget(job: SuiteJob) -> Iterator[Problem]:
     own = self_hosted(job.suite.cluster.runs_on)
-    limit = SELF_HOSTED_LIMIT_MINUTES if own else HOSTED_LIMIT_MINUTES
+    limit = _limit_minutes(job.suite.cluster.runs_on)
     if job.job_minutes <= limit:
         return
     case = max(job.cases, key=lambda case: case.budget_s)

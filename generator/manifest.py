@@ -2,31 +2,31 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
+from perfmatrix.cluster import HOSTED_RUNNER, Cluster, Slurm
 from perfmatrix.errors import InputError, Problem, suggest
-from perfmatrix.generator.cases import SuiteCases, environment, setting
+from perfmatrix.generator import values
+from perfmatrix.generator.cases import SuiteCases
 from perfmatrix.generator.document import Section, read_document
+from perfmatrix.generator.pins import pins
+from perfmatrix.generator.pipeline import read_pipeline
 from perfmatrix.generator.schema import validate
 from perfmatrix.generator.shapes import sweep_size
-from perfmatrix.plan import (
-    HOSTED_RUNNER,
-    Case,
-    Cluster,
-    GitHub,
-    Install,
-    Plan,
-    Registry,
-    Rule,
-    Slurm,
-    Ssh,
-    Suite,
-)
-from perfmatrix.units import parse_bytes
+from perfmatrix.pipeline import Build, Pipeline
+from perfmatrix.plan import Case, GitHub, Install, Plan, Rule, Suite
+from perfmatrix.units import parse_bytes, parse_ratio
 
 MAX_CASES = 10_000
 
-_ANY_BACKEND = {"backend", "gpus_per_node", "max_nodes", "max_parallel", "runs_on", "env"}
+_ANY_BACKEND = {
+    "backend",
+    "gpus_per_node",
+    "max_nodes",
+    "max_parallel",
+    "runs_on",
+    "env",
+    "architecture",
+}
 
 
 def load_plan(path: Path) -> Plan:
@@ -39,6 +39,7 @@ def load_plan(path: Path) -> Plan:
     for name, section in root.section("clusters").items():
         clusters[name] = _cluster(name, section, github, problems)
 
+    pipeline = read_pipeline(root, github, problems)
     suites = {}
     for name, section in root.section("suites").items():
         place = root["suites"].key_places[name]
@@ -46,6 +47,7 @@ def load_plan(path: Path) -> Plan:
             hint = "set framework to jax, pax, t5x or maxtext, or give a command"
             problems.append(Problem(f"suite {name} has nothing to run", "no-command", place, hint))
         cluster = _cluster_of(section, clusters, root, problems)
+        image, before = _image_of(section, pipeline), len(problems)
         suites[name] = Suite(
             name=name,
             place=place,
@@ -53,8 +55,15 @@ def load_plan(path: Path) -> Plan:
             artifact_prefix=section.get("artifact_prefix", name),
             baselines=path.parent / section.get("baselines", f"baselines/{name}"),
             require_baseline=section.get("require_baseline", False),
-            cases=tuple(SuiteCases(name, section, cluster, problems, warnings)),
+            cases=tuple(SuiteCases(name, section, cluster, image, problems, warnings)),
+            build=_build_of(section, cluster, pipeline, root, problems),
+            reference=section.get("reference"),
+            parity=parse_ratio(section["parity"]) if "parity" in section else None,
         )
+        if len(problems) == before and not any(
+            one.invalid for one in (section, *section.get("cases", ()))
+        ):
+            problems += _comparison_problems(suites[name], section)
     problems += _clashes(suites.values())
     if problems:
         raise InputError(*problems)
@@ -64,6 +73,7 @@ def load_plan(path: Path) -> Plan:
         github=github,
         clusters=clusters,
         suites=suites,
+        pipeline=pipeline,
         rules=tuple(Rule(**rule) for rule in root.get("rules", ())),
         warnings=tuple(dict.fromkeys(warnings)),
     )
@@ -79,17 +89,21 @@ def _refuse_too_many_cases(root: Section, problems: list[Problem]) -> None:
         raise InputError(*problems, Problem(message, "too-large", place, hint))
 
 
-def _labels(section: Section, default: tuple[str, ...]) -> tuple[str, ...]:
-    labels = section.get("runs_on", default)
-    return (labels,) if isinstance(labels, str) else tuple(labels)
-
-
 def _github(section: Section, problems: list[Problem]) -> GitHub:
     install = section.section("install")
     complete = install.invalid or set(install) in ({"path"}, {"git", "commit"})
     if "install" in section and not complete:
         message = "install takes either a path, or both git and commit"
         problems.append(Problem(message, "bad-install", install.place))
+    own_pins, regenerate = section.section("pins"), values.lookup(section, "regenerate")
+    for action in [one for one in own_pins if one.lower() not in pins("node20")]:
+        message, hint = f"no workflow uses '{action}'", suggest(action, pins("node20"))
+        problems.append(Problem(message, "unknown-key", own_pins.key_places[action], hint))
+    if regenerate and regenerate.name.upper() == "GITHUB_TOKEN":
+        hint = "use an app's token with the workflows permission, or a personal one with that scope"
+        problems.append(
+            Problem("GITHUB_TOKEN may not change workflows", "bad-value", regenerate.place, hint)
+        )
     return GitHub(
         place=section.place,
         install=Install(**install) if install else None,
@@ -97,7 +111,13 @@ def _github(section: Section, problems: list[Problem]) -> GitHub:
         schedule=" ".join(section.get("schedule", "").split()) or None,
         pull_request=section.get("pull_request", False),
         environment=section.get("environment"),
-        runs_on=_labels(section, HOSTED_RUNNER),
+        runs_on=values.labels(section, "runs_on", HOSTED_RUNNER),
+        pins={
+            name.lower(): (one.get("commit", "").lower(), one.get("tag"))
+            for name, one in own_pins.items()
+        },
+        drift_check=section.get("drift_check", False),
+        regenerate=regenerate,
     )
 
 
@@ -110,31 +130,68 @@ def _cluster(name: str, section: Section, github: GitHub, problems: list[Problem
         name=name,
         gpus_per_node=section.get("gpus_per_node"),
         max_nodes=section.get("max_nodes"),
-        env=environment(section),
-        runs_on=_labels(section, github.runs_on),
+        env=values.environment(section),
+        runs_on=values.labels(section, "runs_on", github.runs_on),
+        architecture=section.get("architecture", "amd64"),
         max_parallel=section.get("max_parallel"),
         slurm=_slurm(section, problems) if section.get("backend") == "slurm" else None,
     )
 
 
 def _slurm(section: Section, problems: list[Problem]) -> Slurm:
-    def settings(of: Section, *keys: str) -> dict[str, Any]:
-        return {key: setting(of, key) for key in keys}
-
-    options = settings(section, "partition", "account", "qos", "constraint")
+    options = values.settings(section, "partition", "account", "qos", "constraint")
     lists = ("sbatch_args", "srun_args", "mounts", "setup", "output_exclude")
     options |= {key: tuple(section[key]) for key in lists if key in section}
     if "output_limit" in section:
         options["output_limit_bytes"] = parse_bytes(section["output_limit"])
-    if ssh := section.section("ssh"):
-        options["ssh"] = Ssh(**settings(ssh, "host", "port", "user", "key", "known_hosts"))
-        port = ssh.get("port")
-        if isinstance(port, str) and not (port.isdecimal() and 0 < int(port[:6]) < 65536):
-            message = f"port must be a number from 1 to 65535, not '{port}'"
-            problems.append(Problem(message, "bad-value", ssh.at("port")))
-    if registry := section.section("registry"):
-        options["registry"] = Registry(**settings(registry, "user", "token"))
-    return Slurm(section.get("workdir", ""), exclusive=section.get("exclusive", False), **options)
+    return Slurm(
+        workdir=section.get("workdir", ""),
+        ssh=values.ssh(section.section("ssh"), problems),
+        registry=values.login(section.section("registry")),
+        exclusive=section.get("exclusive", False),
+        **options,
+    )
+
+
+def _build_of(
+    suite: Section, cluster: Cluster, pipeline: Pipeline, root: Section, problems: list[Problem]
+) -> Build | None:
+    builds = [one for one in pipeline.builds if one.image == suite.get("build")]
+    build = next((one for one in builds if one.architecture == cluster.architecture), None)
+    if "build" not in suite or root.invalid or root.section("build").invalid:
+        return None
+    if not builds:
+        message = f"there is no image '{suite['build']}' in build.images"
+        hint = suggest(suite["build"], dict.fromkeys(one.image for one in pipeline.builds))
+    elif not build:
+        message = f"{suite['build']} is not built for {cluster.architecture}"
+        hint = f"set the architecture of the cluster {cluster.name}, or build for it"
+    elif not _image_of(suite, pipeline):
+        message = "outside the workflow nothing is built, and this suite would have no image"
+        hint = f"give it an image as well, or publish {suite['build']}"
+    else:
+        return build
+    problems.append(Problem(message, "bad-image", suite.at("build"), hint))
+    return None
+
+
+def _image_of(suite: Section, pipeline: Pipeline) -> str | None:
+    published = {one.image: f"{one.repository}:latest" for one in pipeline.publications}
+    return suite.get("image") or published.get(suite.get("build", ""))
+
+
+def _comparison_problems(suite: Suite, section: Section) -> Iterable[Problem]:
+    names = [case.name for case in suite.cases]
+    if suite.reference and suite.reference not in names:
+        message, hint = (
+            f"the suite has no case '{suite.reference}'",
+            suggest(suite.reference, names),
+        )
+        yield Problem(message, "no-such-case", section.at("reference"), hint)
+    alike = [(one.variant, one.size.global_batch) for one in suite.cases if "loss" in one.metrics]
+    if suite.parity is not None and len(set(alike)) == len(alike):
+        message = "no two cases with a loss train the same global batch, so parity could never fail"
+        yield Problem(message, "no-parity", section.at("parity"), "set params.global_batch")
 
 
 def _cluster_of(

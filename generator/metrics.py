@@ -8,7 +8,7 @@ from typing import Any
 
 from perfmatrix.errors import Problem, suggest
 from perfmatrix.generator.document import Section
-from perfmatrix.plan import CLOCKS, Clock, EventTag, JsonField, LogPattern, Metric, Source
+from perfmatrix.metric import CLOCKS, Clock, EventTag, JsonField, LogPattern, Metric, Source
 from perfmatrix.presets.preset import loss, step_time
 from perfmatrix.units import SECONDS, parse_ratio
 

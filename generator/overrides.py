@@ -22,19 +22,24 @@ def on_cluster(plan: Plan, cases: Sequence[Case], name: str) -> list[Case]:
     return [replace(case, cluster=cluster) for case in cases]
 
 
-def with_images(plan: Plan, cases: Sequence[Case], overrides: Sequence[str]) -> list[Case]:
-    """Each word is `SUITE=IMAGE`, or `IMAGE` for every suite that has one."""
+def image_overrides(plan: Plan, overrides: Sequence[str]) -> dict[str, str]:
+    """By suite. Each word is `SUITE=IMAGE`, or `IMAGE` for all that have one; the last wins."""
     images: dict[str, str] = {}
     for word in (word for one in overrides for word in one.replace(",", " ").split()):
         suite, _, image = word.rpartition("=")
         if suite and suite not in plan.suites:
             hint = suggest(suite, plan.suites)
             raise InputError(Problem(f"there is no suite '{suite}'", "bad-image", help=hint))
-        if not re.fullmatch(r"[\w./][\w./:@#+-]*", image, re.ASCII):
+        suites = [suite] if suite else {case.suite for case in plan.cases if case.image}
+        if not (suites and re.fullmatch(r"[\w./][\w./:@#+-]*", image, re.ASCII)):
             hint = "write SUITE=IMAGE, such as pax=ghcr.io/nvidia/jax:upstream-pax"
-            raise InputError(Problem(f"'{word}' does not name an image", "bad-image", help=hint))
-        images[suite] = image
-    return [
-        replace(case, image=images.get(case.suite) or (case.image and images.get("", case.image)))
-        for case in cases
-    ]
+            raise InputError(
+                Problem(f"'{word}' does not give a suite an image", "bad-image", help=hint)
+            )
+        images |= dict.fromkeys(suites, image)
+    return images
+
+
+def with_images(plan: Plan, cases: Sequence[Case], overrides: Sequence[str]) -> list[Case]:
+    images = image_overrides(plan, overrides)
+    return [replace(case, image=images.get(case.suite, case.image)) for case in cases]

@@ -17,26 +17,32 @@ def names_in(text: str) -> Iterator[str]:
             yield name
 
 
-def fill(text: str, values: Mapping[str, str], place: Place, problems: list[Problem]) -> str:
-    """A `string.Template` that has only the launch-time placeholders left."""
+def fill(
+    text: str,
+    values: Mapping[str, str],
+    place: Place,
+    problems: list[Problem],
+    later: tuple[str, ...] = _AT_LAUNCH,
+) -> str:
+    """A `string.Template` that has only the `later` placeholders left."""
 
     def replace(found: re.Match[str]) -> str:
         name = found[1] or found[2]
-        if name in _AT_LAUNCH:
+        if name in later:
             return f"${{{name}}}"
         if name and name not in values:
-            problems.append(_unknown(name, values, place))
+            problems.append(_unknown(name, [*values, *later[:1]], place))
             return name
         return (values[name] if name else "$").replace("$", "$$")
 
     return _DOLLAR.sub(replace, text)
 
 
-def _unknown(name: str, values: Mapping[str, str], place: Place) -> Problem:
+def _unknown(name: str, known: list[str], place: Place) -> Problem:
     if name == "global_batch":
         hint = "add batch_per_gpu to params"
     elif name.isupper():
         hint = f"write $${name} to leave it for a shell"
     else:
-        hint = suggest(f"${name}", (f"${one}" for one in [*values, "output"]))
+        hint = suggest(f"${name}", (f"${one}" for one in known))
     return Problem(f"unknown placeholder ${name}", "unknown-placeholder", place, hint)

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping
 from itertools import product
 from typing import Any
 
+from perfmatrix.cluster import Cluster
 from perfmatrix.errors import Problem
 from perfmatrix.generator.document import Section
-from perfmatrix.plan import AXES, Cluster, Mesh, Shape
+from perfmatrix.plan import AXES, Mesh, Shape
 from perfmatrix.units import count
 
 SWEPT = (*AXES, "gpus", "nodes", "gpus_per_node", "processes")

@@ -1,7 +1,6 @@
 """The first manifest, written by `init`."""
 
 import json
-import subprocess
 from importlib.metadata import distribution
 from importlib.resources import files
 from pathlib import Path
@@ -9,6 +8,7 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from perfmatrix.generator.workflow import templates
+from perfmatrix.git import GitError, git_text, without_credentials
 from perfmatrix.plan import Install
 
 # Suggested where perfmatrix cannot tell where its own source is, as after installing a wheel.
@@ -34,17 +34,11 @@ def own_source(root: Path) -> Install | None:
     folder = Path(url2pathname(urlsplit(origin["url"]).path))
     if folder.is_relative_to(root):
         return Install(path=folder.relative_to(root).as_posix())
-    if not (folder / ".git").exists() or not (commit := _git(folder, "rev-parse", "HEAD")):
+    try:
+        commit = git_text("--git-dir", str(folder / ".git"), "rev-parse", "HEAD")
+    except GitError:
         return None
-    url = _git(folder, "remote", "get-url", "origin") or folder.as_uri()
-    if url.startswith("/"):
-        url = Path(url).as_uri()
-    elif url.startswith("http"):  # without any token
-        parts = urlsplit(url)
-        url = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
-    return Install(git=url, commit=commit)
-
-
-def _git(folder: Path, *args: str) -> str:
-    done = subprocess.run(["git", *args], cwd=folder, capture_output=True, text=True, timeout=30)
-    return done.stdout.strip() if done.returncode == 0 else ""
+    url = git_text("config", "--default", str(folder), "remote.origin.url", cwd=folder)
+    return Install(
+        git=Path(url).as_uri() if url[0] == "/" else without_credentials(url), commit=commit
+    )

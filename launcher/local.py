@@ -14,10 +14,11 @@ from dataclasses import replace
 from functools import cached_property
 from importlib.util import find_spec
 
+from perfmatrix.cluster import Cluster
 from perfmatrix.launcher.backend import WORKLOAD, Check, Job, rank_failure
 from perfmatrix.launcher.devices import Gpu, cpu_model, visible_gpus, with_cpu_devices
 from perfmatrix.launcher.settings import is_secret, resolve
-from perfmatrix.plan import Case, Cluster
+from perfmatrix.plan import Case
 from perfmatrix.result import Attempt, CaseFolder
 from perfmatrix.units import count
 

@@ -14,12 +14,13 @@ from uuid import uuid4
 
 from perfmatrix import actions
 from perfmatrix.causes import Diagnosis
+from perfmatrix.cluster import Cluster
 from perfmatrix.launcher.backend import Backend, Job
 from perfmatrix.launcher.local import LocalBackend
 from perfmatrix.launcher.log import Log
 from perfmatrix.launcher.settings import Redactor
 from perfmatrix.launcher.slurm.backend import SlurmBackend
-from perfmatrix.plan import Case, Cluster, Plan
+from perfmatrix.plan import Case, Plan
 from perfmatrix.result import Attempt, CaseFolder, Result
 
 BACKENDS: dict[str, Callable[[Cluster], Backend]] = {"local": LocalBackend, "slurm": SlurmBackend}

@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from urllib.parse import quote
 
+from perfmatrix.cluster import Lookup, Setting
 from perfmatrix.errors import InputError, Problem
-from perfmatrix.plan import Case, Lookup, Setting
+from perfmatrix.plan import Case
 
 # Masking anything shorter would garble a log, and hide nothing.
 MIN_SECRET_BYTES = 4
@@ -17,6 +18,10 @@ _NOT_IN_ARTIFACTS = re.compile(r'[":<>|*?\r\n]')
 
 
 def require_settings(cases: Iterable[Case]) -> None:
+    require(lookup for case in cases for lookup in case.lookups())
+
+
+def require(lookups: Iterable[Lookup]) -> None:
     """Actions passes a secret that does not exist as an empty string, so empty means unset."""
     problems = [
         Problem(
@@ -25,8 +30,7 @@ def require_settings(cases: Iterable[Case]) -> None:
             lookup.place,
             f"export {lookup.name} here; in Actions, add it to the repository's {lookup.kind}s",
         )
-        for case in cases
-        for lookup in case.lookups()
+        for lookup in lookups
         if not os.environ.get(lookup.name)
     ]
     if problems:

@@ -7,12 +7,16 @@ github:
   install: {path: .}
   schedule: "30 9 * * 1"
 
+report:
+  history: perf-history
+
 suites:
   jax:
     framework: jax
     time_limit: 5m
     # One batch for every mesh, so that all of them must reach the same loss.
     params: {steps: 12, global_batch: 16}
+    parity: 0.1%
     metrics:
       step_time: {tolerance: 100%}  # a shared CPU is this noisy; GPUs of your own hold 5%
     cases:

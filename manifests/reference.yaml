@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../generator/manifest.schema.json
-# The 22 multi-GPU cases of NVIDIA/JAX-Toolbox's nightly run of April 2024.
+# NVIDIA/JAX-Toolbox's nightly pipeline of April 2024: four images, three checks and 22 cases.
 version: 1
 name: xla-jax-perf
 
@@ -8,6 +8,52 @@ github:
   schedule: "30 9 * * *"
   environment: cluster
 
+sources: .github/container/manifest.yaml
+
+build:
+  registry: ghcr.io/nvidia/jax-toolbox-internal
+  context: .github/container
+  architectures:
+    amd64: [self-hosted, x64]
+    arm64: [self-hosted, arm64]
+  images:
+    base:
+      ssh_key: {secret: BUILD_SSH_KEY}
+    jax:
+      parent: base
+      targets: [mealkit, final]
+      cache: true
+      publish: ghcr.io/nvidia/jax
+    pax:
+      parent: jax
+      targets: [mealkit, final]
+      publish: ghcr.io/nvidia/upstream-pax
+    t5x:
+      parent: jax
+      targets: [mealkit, final]
+      publish: ghcr.io/nvidia/upstream-t5x
+
+checks:
+  test-distribution:
+    command: [bash, rosetta/tests/$script]
+    matrix:
+      script:
+        - extra-only-distribution.sh
+        - mirror-only-distribution.sh
+        - upstream-only-distribution.sh
+
+report:
+  comment: true
+  gist: {id: {var: BADGE_GIST_ID}, token: {secret: GIST_TOKEN}}
+  tensorboard:
+    url: https://tensorboard.example.com
+    path: /tensorboard-logs
+    ssh:
+      host: {var: TENSORBOARD_HOST}
+      user: {var: TENSORBOARD_USER}
+      key: {secret: TENSORBOARD_SSH_KEY}
+      known_hosts: {var: SSH_KNOWN_HOSTS}
+
 clusters:
   dgx:
     backend: slurm
@@ -15,6 +61,7 @@ clusters:
     max_nodes: 2
     exclusive: true
     workdir: /nfs/cluster
+    registry: {user: github, token: {secret: GITHUB_TOKEN}}
     ssh:
       host: {var: SLURM_LOGIN_HOST}
       user: {var: SLURM_LOGIN_USER}
@@ -25,7 +72,7 @@ suites:
   pax:
     framework: pax
     cluster: dgx
-    image: ghcr.io/nvidia/upstream-pax:latest
+    build: pax
     artifact_prefix: PAXML
     time_limit: 30m
     params: {steps: 500, batch_per_gpu: 4}
@@ -45,7 +92,7 @@ suites:
   t5x:
     framework: t5x
     cluster: dgx
-    image: ghcr.io/nvidia/upstream-t5x:latest
+    build: t5x
     artifact_prefix: T5X
     time_limit: 30m
     params: {epochs: 7, steps_per_epoch: 100, batch_per_gpu: 32}

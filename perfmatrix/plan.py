@@ -1,13 +1,16 @@
 """The plan: all that a manifest decides, derived once for templates, launchers and reports."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 from string import Template
 from typing import Any, Literal
 
+from perfmatrix.cluster import HOSTED_RUNNER, Cluster, Lookup, Setting, lookups_in
 from perfmatrix.errors import InputError, Place, Problem, suggest
+from perfmatrix.metric import Metric
+from perfmatrix.pipeline import Build, Pipeline
 
 AXES = ("dp", "fsdp", "tp", "pp")
 
@@ -57,131 +60,11 @@ class Shape:
 
 
 @dataclass(frozen=True, slots=True)
-class Lookup:
-    """`{secret: NAME}` or `{var: NAME}`: read from the environment variable NAME at launch."""
-
-    kind: Literal["secret", "var"]
-    name: str
-    place: Place = field(compare=False)
-
-
-Setting = str | Lookup
-
-
-@dataclass(frozen=True, slots=True)
-class Ssh:
-    host: Setting
-    port: Setting | None = None
-    user: Setting | None = None
-    key: Setting | None = None
-    known_hosts: Setting | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Registry:
-    user: Setting
-    token: Setting
-
-
-@dataclass(frozen=True, slots=True)
-class Slurm:
-    workdir: str
-    ssh: Ssh | None = None
-    registry: Registry | None = None
-    partition: Setting | None = None
-    account: Setting | None = None
-    qos: Setting | None = None
-    constraint: Setting | None = None
-    exclusive: bool = False
-    sbatch_args: tuple[str, ...] = ()
-    srun_args: tuple[str, ...] = ()
-    mounts: tuple[str, ...] = ()
-    setup: tuple[str, ...] = ()
-    output_limit_bytes: int = 10**9
-    output_exclude: tuple[str, ...] = ("checkpoints", "checkpoint_*", "*.ckpt")
-
-    def settings(self) -> Iterator[Setting | None]:
-        yield from (self.partition, self.account, self.qos, self.constraint)
-        if ssh := self.ssh:
-            yield from (ssh.host, ssh.port, ssh.user, ssh.key, ssh.known_hosts)
-        if registry := self.registry:
-            yield from (registry.user, registry.token)
-
-
-HOSTED_RUNNER = ("ubuntu-24.04",)
-
-
-@dataclass(frozen=True, slots=True)
-class Cluster:
-    name: str
-    gpus_per_node: int | None = None  # None: one node holds any case
-    max_nodes: int | None = None
-    env: Mapping[str, Setting] = field(default_factory=dict)
-    runs_on: tuple[str, ...] = HOSTED_RUNNER
-    max_parallel: int | None = None
-    slurm: Slurm | None = None
-
-    @property
-    def backend(self) -> str:
-        return "slurm" if self.slurm else "local"
-
-
-@dataclass(frozen=True, slots=True)
 class Limits:
     time_s: float = 30 * 60
     queue_s: float = 60 * 60  # over all attempts
     silence_s: float | None = None
     retries: int = 0
-
-
-@dataclass(frozen=True, slots=True)
-class EventTag:
-    tag: str
-    folder: str | None = None  # a regex for the event files' folder, relative to the output
-    rate: bool = False  # the source counts steps per second, and the metric seconds per step
-
-
-@dataclass(frozen=True, slots=True)
-class LogPattern:
-    regex: str  # the value is the group `value`, or else the first; `step` is optional
-    rate: bool = False
-
-
-@dataclass(frozen=True, slots=True)
-class JsonField:
-    file: str
-    field: str
-    where: tuple[tuple[str, str], ...] = ()
-
-
-@dataclass(frozen=True, slots=True)
-class Clock:
-    """One of the times that every case reports, such as `wall_time`."""
-
-    name: str
-
-
-Source = EventTag | LogPattern | JsonField | Clock
-Summary = Literal["steady", "last", "first", "median", "mean", "min", "max", "sum"]
-
-CLOCKS = ("wall_time", "startup_time", "compile_time", "queue_time", "pull_time")
-
-
-@dataclass(frozen=True, slots=True)
-class Metric:
-    name: str
-    sources: tuple[Source, ...]  # the first that has points is used
-    unit: str = ""
-    better: Literal["lower", "higher"] = "lower"
-    summary: Summary = "median"
-    scale: float = 1.0
-    warmup: int = 1  # points that `steady` always leaves out
-    tolerance: float = 0.05
-    floor: float = 0.0  # a difference this small never counts
-    min: float | None = None
-    max: float | None = None
-    curve: bool = False  # compare with the baseline at every step, not only in summary
-    required: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -210,6 +93,8 @@ class Case:
     # Without the preset's defaults, which say nothing about a run that someone else launched.
     stated_size: Size
     known_failure: str | None
+    # Equal for cases of a suite that differ only in mesh and batch, and so can be compared.
+    variant: tuple[str, ...]
 
     @property
     def id(self) -> str:
@@ -253,7 +138,7 @@ class Case:
         settings: list[Setting | None] = list({**self.cluster.env, **self.env}.values())
         if self.cluster.slurm:
             settings += self.cluster.slurm.settings()
-        return list(dict.fromkeys(one for one in settings if isinstance(one, Lookup)))
+        return lookups_in(settings)
 
     def matches(self, glob: str) -> bool:
         """A filter names an id, a whole suite, or a case in any suite."""
@@ -270,6 +155,9 @@ class Suite:
     baselines: Path
     require_baseline: bool
     cases: tuple[Case, ...]
+    build: Build | None = None  # makes its image, inside the workflow
+    reference: str | None = None  # the name of the case that others are compared with
+    parity: float | None = None  # how far the losses of its meshes may differ
 
 
 @dataclass(frozen=True, slots=True)
@@ -290,6 +178,9 @@ class GitHub:
     pull_request: bool = False
     environment: str | None = None
     runs_on: tuple[str, ...] = HOSTED_RUNNER
+    pins: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # action: commit and tag
+    drift_check: bool = False
+    regenerate: Lookup | None = None  # the token that may change workflows
 
 
 @dataclass(frozen=True, slots=True)
@@ -309,6 +200,7 @@ class Plan:
     github: GitHub
     clusters: Mapping[str, Cluster]
     suites: Mapping[str, Suite]
+    pipeline: Pipeline
     rules: tuple[Rule, ...] = ()
     warnings: tuple[Problem, ...] = ()
 
@@ -319,18 +211,21 @@ class Plan:
     def select(self, filters: Sequence[str]) -> list[Case]:
         """The cases that match any filter, in plan order. A filter may hold several globs."""
         cases = self.cases
-        globs = [glob for one in filters for glob in one.replace(",", " ").split()]
-        matched = {glob: {case.id for case in cases if case.matches(glob)} for glob in globs}
-        if problems := [
-            Problem(
-                f"no case matches '{glob}'",
-                "no-such-case",
-                Place(str(self.manifest)),
-                suggest(glob, (case.id for case in cases)),
+        if unmatched := [glob for glob in _globs(filters) if not matching(cases, [glob])]:
+            ids, place = [case.id for case in cases], Place(str(self.manifest))
+            raise InputError(
+                *(
+                    Problem(f"no case matches '{one}'", "no-such-case", place, suggest(one, ids))
+                    for one in unmatched
+                )
             )
-            for glob, ids in matched.items()
-            if not ids
-        ]:
-            raise InputError(*problems)
-        chosen = set().union(*matched.values())
-        return [case for case in cases if case.id in chosen or not globs]
+        return matching(cases, filters)
+
+
+def matching(cases: Sequence[Case], filters: Sequence[str]) -> list[Case]:
+    globs = _globs(filters)
+    return [case for case in cases if not globs or any(map(case.matches, globs))]
+
+
+def _globs(filters: Sequence[str]) -> list[str]:
+    return [glob for one in filters for glob in one.replace(",", " ").split()]

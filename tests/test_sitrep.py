@@ -219,7 +219,8 @@ def test_a_known_failure_is_shown_without_failing_the_run_and_so_is_its_recovery
 
 
 def test_cases_outside_the_filter_or_the_forks_reach_are_skipped(project):
-    report = project.sitrep("--case", "t5x", "--untrusted", "t5x", manifest=REFERENCE)
+    fork = {"PERFMATRIX_UNTRUSTED": "suite:t5x", "PERFMATRIX_SELECTED": "[]"}
+    report = project.sitrep("--case", "t5x", manifest=REFERENCE, env=fork)
     assert (report.code, set(report.statuses.values())) == (0, {"skipped"})
     assert report.badge("pax")["color"] == "lightgrey"
     assert "Skipped: a pull request from a fork" in report.markdown

@@ -46,9 +46,9 @@ defaults:
 
 env:
   MANIFEST: manifests/demo.yaml
+  PERFMATRIX_PATH: "."
   CASES: ${{ inputs.cases }}
   IMAGES: ${{ inputs.images }}
-  PERFMATRIX_PATH: "."
 
 jobs:
   plan:
@@ -75,9 +75,9 @@ jobs:
         run: python -m pip install --no-deps --no-build-isolation "./$PERFMATRIX_PATH"
       - name: Check that this workflow matches its manifest
         run: perfmatrix generate "$MANIFEST" --check
-      - name: Select the cases
+      - name: Select what to run
         id: select
-        run: perfmatrix matrix "$MANIFEST" --case "$CASES" --image "$IMAGES"
+        run: perfmatrix step select "$MANIFEST" --case "$CASES" --image "$IMAGES"
 
   run-jax:
     name: ${{ matrix.case }}
@@ -142,6 +142,7 @@ jobs:
     outputs:
       outcome: ${{ steps.sitrep.outputs.outcome }}
       summary: ${{ steps.sitrep.outputs.summary }}
+      artifact: sitrep-demo-attempt${{ github.run_attempt }}
     steps:
       - name: Check out
         uses: actions/checkout@11d5960a326750d5838078e36cf38b85af677262 # v4.4.0
@@ -162,11 +163,20 @@ jobs:
         with:
           pattern: "*-${{ github.run_id }}-*"
           path: ${{ runner.temp }}/artifacts
+      - name: Fetch the history
+        # Without it there is still a verdict.
+        continue-on-error: true
+        run: perfmatrix history fetch "$MANIFEST" --history "$RUNNER_TEMP/history"
+        env:
+          GITHUB_TOKEN: ${{ github.token }}
       - name: Judge the run
         id: sitrep
         # The outcome job fails on a bad verdict, so that this one is red only if it broke.
         continue-on-error: true
-        run: perfmatrix sitrep "$MANIFEST" --case "$CASES" --artifacts "$RUNNER_TEMP/artifacts" --out "$RUNNER_TEMP/report"
+        run: >-
+          perfmatrix sitrep "$MANIFEST" --case "$CASES"
+          --artifacts "$RUNNER_TEMP/artifacts" --out "$RUNNER_TEMP/report"
+          --history "$RUNNER_TEMP/history"
       - name: Upload the report and badges
         if: always()
         uses: actions/upload-artifact@ea165f8d65b6e75b540449e92b4886f43607fa02 # v4.6.2
@@ -174,6 +184,41 @@ jobs:
           name: sitrep-demo-attempt${{ github.run_attempt }}
           path: ${{ runner.temp }}/report
           if-no-files-found: error
+
+  history:
+    name: Publish the history
+    needs: report
+    if: >-
+      !cancelled() && needs.report.result == 'success'
+      && github.ref == format('refs/heads/{0}', github.event.repository.default_branch)
+      && contains(fromJSON('["schedule", "workflow_dispatch", "push"]'), github.event_name)
+      && !inputs.cases && !inputs.images
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    permissions:
+      contents: write # pushes to the history branch
+    steps:
+      - name: Check out
+        uses: actions/checkout@11d5960a326750d5838078e36cf38b85af677262 # v4.4.0
+        with:
+          persist-credentials: false
+      - name: Set up Python
+        uses: actions/setup-python@a26af69be951a213d495a4c3e4e4022e16d87065 # v5.6.0
+        with:
+          python-version: "3.12"
+      - name: Install the locked dependencies
+        run: python -m pip install --require-hashes -r "./$PERFMATRIX_PATH"/requirements/runtime.txt
+      - name: Install perfmatrix
+        run: python -m pip install --no-deps --no-build-isolation "./$PERFMATRIX_PATH"
+      - name: Download the report
+        uses: actions/download-artifact@d3f86a106a0bac45b974a628896c90dbdf5c8093 # v4.3.0
+        with:
+          name: ${{ needs.report.outputs.artifact }}
+          path: ${{ runner.temp }}/report
+      - name: Add this run to the history branch
+        run: perfmatrix history publish "$MANIFEST" --report "$RUNNER_TEMP/report"
+        env:
+          GITHUB_TOKEN: ${{ github.token }}
 
   outcome:
     name: Outcome

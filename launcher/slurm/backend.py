@@ -7,15 +7,16 @@ from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path, PurePosixPath
 
+from perfmatrix.cluster import Cluster
 from perfmatrix.launcher.backend import WORKLOAD, Check, Job
 from perfmatrix.launcher.settings import resolve
+from perfmatrix.launcher.shell import ClusterError, Deadline, Shell, SshShell
 from perfmatrix.launcher.slurm.doctor import examine
 from perfmatrix.launcher.slurm.follow import Follower
 from perfmatrix.launcher.slurm.scheduler import ENDED, Node, Scheduler
 from perfmatrix.launcher.slurm.script import batch_script, credentials, secret_environment
-from perfmatrix.launcher.slurm.shell import ClusterError, Deadline, Shell, SshShell
 from perfmatrix.launcher.slurm.workspace import Workspace
-from perfmatrix.plan import Case, Cluster
+from perfmatrix.plan import Case
 from perfmatrix.result import Attempt, CaseFolder
 
 SUBMIT_PATIENCE_S = 120  # or the queue limit, if that is shorter

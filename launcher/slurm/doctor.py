@@ -4,12 +4,13 @@ import re
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 
+from perfmatrix.cluster import Slurm
 from perfmatrix.launcher.backend import Check
 from perfmatrix.launcher.settings import resolve
+from perfmatrix.launcher.shell import ClusterError, Deadline, Shell
 from perfmatrix.launcher.slurm.scheduler import Scheduler
 from perfmatrix.launcher.slurm.script import allocation, options
-from perfmatrix.launcher.slurm.shell import ClusterError, Deadline, Shell
-from perfmatrix.plan import Case, Slurm
+from perfmatrix.plan import Case
 from perfmatrix.units import count, format_duration, parse_duration
 
 _TOOLS = "sbatch srun squeue scancel sinfo scontrol tar find"

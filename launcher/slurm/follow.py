@@ -4,8 +4,8 @@ import time
 from dataclasses import replace
 
 from perfmatrix.launcher.backend import Job, rank_failure
+from perfmatrix.launcher.shell import ClusterError, Deadline
 from perfmatrix.launcher.slurm.scheduler import ENDED, HOPELESS, QueuedJob, Scheduler
-from perfmatrix.launcher.slurm.shell import ClusterError, Deadline
 from perfmatrix.launcher.slurm.workspace import Workspace
 from perfmatrix.result import Attempt
 from perfmatrix.units import format_duration

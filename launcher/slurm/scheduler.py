@@ -6,7 +6,7 @@ import threading
 import time
 from dataclasses import dataclass
 
-from perfmatrix.launcher.slurm.shell import ClusterError, Deadline, Shell
+from perfmatrix.launcher.shell import ClusterError, Deadline, Shell
 
 # Every other state, familiar or not, may still change.
 ENDED = frozenset(

@@ -6,9 +6,10 @@ import shlex
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
+from perfmatrix.cluster import Slurm
 from perfmatrix.launcher.devices import with_cpu_devices
 from perfmatrix.launcher.settings import is_secret, resolve
-from perfmatrix.plan import Case, Slurm
+from perfmatrix.plan import Case
 
 TOKEN_VARIABLE = "PERFMATRIX_REGISTRY_TOKEN"
 _MOUNT = PurePosixPath("/perfmatrix")

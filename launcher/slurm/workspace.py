@@ -16,9 +16,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import IO
 
+from perfmatrix.cluster import Slurm
 from perfmatrix.launcher.log import Log
-from perfmatrix.launcher.slurm.shell import Answer, ClusterError, Deadline, Shell
-from perfmatrix.plan import Slurm
+from perfmatrix.launcher.shell import Answer, ClusterError, Deadline, Shell
 from perfmatrix.units import count
 
 _CHUNK_BYTES = 8 << 20

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 
-from perfmatrix.plan import JsonField, LogPattern, Metric, Shape
+from perfmatrix.metric import JsonField, LogPattern, Metric
+from perfmatrix.plan import Shape
 from perfmatrix.presets.preset import NUMBER, Preset, loss, step_time
 
 

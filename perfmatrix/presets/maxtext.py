@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from perfmatrix.plan import EventTag, LogPattern, Metric
+from perfmatrix.metric import EventTag, LogPattern, Metric
 from perfmatrix.presets.preset import NUMBER, Preset, loss, step_time, toolbox_command
 
 # `<run name>/tensorboard/<run name>`, and in 2024 `logdir/tensorboard`.

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
-from perfmatrix.plan import Metric, Shape, Source
+from perfmatrix.metric import Metric, Source
+from perfmatrix.plan import Shape
 
 # A number as Python prints it.
 NUMBER = r"[-+]?(?:\d+\.?\d*(?:[eE][-+]?\d+)?|(?i:nan|inf))"

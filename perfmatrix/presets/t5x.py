@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 
-from perfmatrix.plan import EventTag, LogPattern, Metric, Shape
+from perfmatrix.metric import EventTag, LogPattern, Metric
+from perfmatrix.plan import Shape
 from perfmatrix.presets.preset import NUMBER, Preset, loss, step_time
 
 # Evaluation writes the same tags, under training_eval/<task> and inference_eval/<task>.

@@ -15,6 +15,14 @@ on:
         description: Images to test in place of the manifest's, as SUITE=IMAGE with spaces between them.
         type: string
         default: ""
+      refs:
+        description: Sources to build in place of their tracking refs, as NAME=REF or NAME=URL#REF.
+        type: string
+        default: ""
+      publish:
+        description: Publish the images, as a scheduled run does.
+        type: boolean
+        default: false
   workflow_call:
     inputs:
       cases:
@@ -25,8 +33,22 @@ on:
         description: Images to test in place of the manifest's, as SUITE=IMAGE with spaces between them.
         type: string
         default: ""
+      refs:
+        description: Sources to build in place of their tracking refs, as NAME=REF or NAME=URL#REF.
+        type: string
+        default: ""
+      publish:
+        description: Publish the images, as a scheduled run does.
+        type: boolean
+        default: false
     secrets:
+      BUILD_SSH_KEY:
+        required: false
+      GIST_TOKEN:
+        required: false
       SSH_PRIVATE_KEY:
+        required: false
+      TENSORBOARD_SSH_KEY:
         required: false
     outputs:
       outcome:
@@ -49,9 +71,9 @@ defaults:
 
 env:
   MANIFEST: manifests/reference.yaml
+  PERFMATRIX_PATH: "."
   CASES: ${{ inputs.cases }}
   IMAGES: ${{ inputs.images }}
-  PERFMATRIX_PATH: "."
 
 jobs:
   plan:
@@ -63,6 +85,8 @@ jobs:
     outputs:
       suites: ${{ steps.select.outputs.suites }}
       cases: ${{ steps.select.outputs.cases }}
+      jobs: ${{ steps.select.outputs.jobs }}
+      date: ${{ steps.select.outputs.date }}
     steps:
       - name: Check out
         uses: actions/checkout@11d5960a326750d5838078e36cf38b85af677262 # v4.4.0
@@ -78,19 +102,561 @@ jobs:
         run: python -m pip install --no-deps --no-build-isolation "./$PERFMATRIX_PATH"
       - name: Check that this workflow matches its manifest
         run: perfmatrix generate "$MANIFEST" --check
-      - name: Select the cases
+      - name: Select what to run
         id: select
-        run: perfmatrix matrix "$MANIFEST" --case "$CASES" --image "$IMAGES"
+        run: perfmatrix step select "$MANIFEST" --case "$CASES" --image "$IMAGES"
+
+  sources:
+    name: Move the source pins
+    needs: plan
+    if: contains(fromJSON(needs.plan.outputs.jobs), 'sources')
+    runs-on: ubuntu-24.04
+    timeout-minutes: 15
+    permissions:
+      contents: read
+    outputs:
+      artifact: sources-xla-jax-perf-attempt${{ github.run_attempt }}
+    steps:
+      - name: Check out
+        uses: actions/checkout@11d5960a326750d5838078e36cf38b85af677262 # v4.4.0
+        with:
+          persist-credentials: false
+      - name: Set up Python
+        uses: actions/setup-python@a26af69be951a213d495a4c3e4e4022e16d87065 # v5.6.0
+        with:
+          python-version: "3.12"
+      - name: Install the locked dependencies
+        run: python -m pip install --require-hashes -r "./$PERFMATRIX_PATH"/requirements/runtime.txt
+      - name: Install perfmatrix
+        run: python -m pip install --no-deps --no-build-isolation "./$PERFMATRIX_PATH"
+      - name: Move each pin to the head of its ref
+        # A pull request is tested with the pins that it holds.
+        if: ${{ !github.event.pull_request }}
+        run: perfmatrix bump "$MANIFEST" --ref "$REFS"
+        env:
+          REFS: ${{ inputs.refs }}
+      - name: Hand the file to the builds
+        uses: actions/upload-artifact@ea165f8d65b6e75b540449e92b4886f43607fa02 # v4.6.2
+        with:
+          name: sources-xla-jax-perf-attempt${{ github.run_attempt }}
+          path: ".github/container/manifest.yaml"
+          include-hidden-files: true
+          if-no-files-found: error
+
+  build-base-amd64:
+    name: Build base (amd64)
+    needs: [plan, sources]
+    if: contains(fromJSON(needs.plan.outputs.jobs), 'build-base-amd64') && (!github.event.pull_request || (github.event.pull_request.head.repo.full_name == github.repository && github.event.pull_request.user.login != 'dependabot[bot]'))
+    runs-on: [self-hosted, "x64"]
+    environment: cluster
+    timeout-minutes: 180
+    permissions:
+      contents: read
+      packages: write # pushes the image
+    outputs:
+      base: ghcr.io/nvidia/jax-toolbox-internal@${{ steps.target-1.outputs.digest }}
+      image: ghcr.io/nvidia/jax-toolbox-internal@${{ steps.target-1.outputs.digest }}
+    steps:
+      - name: Check out
+        uses: actions/checkout@11d5960a326750d5838078e36cf38b85af677262 # v4.4.0
+        with:
+          persist-credentials: false
+      - name: Take the moved source pins
+        uses: actions/download-artifact@d3f86a106a0bac45b974a628896c90dbdf5c8093 # v4.3.0
+        with:
+          name: ${{ needs.sources.outputs.artifact }}
+          path: ".github/container"
+      - name: Start an SSH agent
+        # The runner ends it with the job.
+        run: ssh-agent -a "$RUNNER_TEMP/ssh-agent"
+      - name: Give it the key
+        run: SSH_AUTH_SOCK="$RUNNER_TEMP/ssh-agent" ssh-add - <<<"${KEY//$'\r'/}"
+        env:
+          KEY: ${{ secrets.BUILD_SSH_KEY }}
+      - name: Log in to the registry
+        uses: docker/login-action@c94ce9fb468520275223c153574b00df6fe4bcc9 # v3.7.0
+        with:
+          registry: ghcr.io
+          username: ${{ github.actor }}
+          password: ${{ github.token }}
+      - name: Set up buildx
+        uses: docker/setup-buildx-action@8d2750c68a42422c14e847fe6c8ac0403b4cbd6f # v3.12.0
+      - name: Build the image
+        id: target-1
+        uses: docker/build-push-action@10e90e3645eae34f1e60eeb005ba3a3d33f178e8 # v6.19.2
+        with:
+          context: ".github/container"
+          file: ".github/container/Dockerfile.base"
+          platforms: linux/amd64
+          push: true
+          tags: ghcr.io/nvidia/jax-toolbox-internal:${{ github.run_id }}-base-amd64
+          ssh: default=${{ runner.temp }}/ssh-agent
+          build-args: |
+            BUILD_DATE=${{ needs.plan.outputs.date }}
+
+  build-base-arm64:
+    name: Build base (arm64)
+    needs: [plan, sources]
+    if: contains(fromJSON(needs.plan.outputs.jobs), 'build-base-arm64') && (!github.event.pull_request || (github.event.pull_request.head.repo.full_name == github.repository && github.event.pull_request.user.login != 'dependabot[bot]'))
+    runs-on: [self-hosted, "arm64"]
+    environment: cluster
+    timeout-minutes: 180
+    permissions:
+      contents: read
+      packages: write # pushes the image
+    outputs:
+      base: ghcr.io/nvidia/jax-toolbox-internal@${{ steps.target-1.outputs.digest }}
+      image: ghcr.io/nvidia/jax-toolbox-internal@${{ steps.target-1.outputs.digest }}
+    steps:
+      - name: Check out
+        uses: actions/checkout@11d5960a326750d5838078e36cf38b85af677262 # v4.4.0
+        with:
+          persist-credentials: false
+      - name: Take the moved source pins
+        uses: actions/download-artifact@d3f86a106a0bac45b974a628896c90dbdf5c8093 # v4.3.0
+        with:
+          name: ${{ needs.sources.outputs.artifact }}
+          path: ".github/container"
+      - name: Start an SSH agent
+        # The runner ends it with the job.
+        run: ssh-agent -a "$RUNNER_TEMP/ssh-agent"
+      - name: Give it the key
+        run: SSH_AUTH_SOCK="$RUNNER_TEMP/ssh-agent" ssh-add - <<<"${KEY//$'\r'/}"
+        env:
+          KEY: ${{ secrets.BUILD_SSH_KEY }}
+      - name: Log in to the registry
+        uses: docker/login-action@c94ce9fb468520275223c153574b00df6fe4bcc9 # v3.7.0
+        with:
+          registry: ghcr.io
+          username: ${{ github.actor }}
+          password: ${{ github.token }}
+      - name: Set up buildx
+        uses: docker/setup-buildx-action@8d2750c68a42422c14e847fe6c8ac0403b4cbd6f # v3.12.0
+      - name: Build the image
+        id: target-1
+        uses: docker/build-push-action@10e90e3645eae34f1e60eeb005ba3a3d33f178e8 # v6.19.2
+        with:
+          context: ".github/container"
+          file: ".github/container/Dockerfile.base"
+          platforms: linux/arm64
+          push: true
+          tags: ghcr.io/nvidia/jax-toolbox-internal:${{ github.run_id }}-base-arm64
+          ssh: default=${{ runner.temp }}/ssh-agent
+          build-args: |
+            BUILD_DATE=${{ needs.plan.outputs.date }}
+
+  build-jax-amd64:
+    name: Build jax (amd64)
+    needs: [plan, sources, build-base-amd64]
+    if: contains(fromJSON(needs.plan.outputs.jobs), 'build-jax-amd64') && (!github.event.pull_request || (github.event.pull_request.head.repo.full_name == github.repository && github.event.pull_request.user.login != 'dependabot[bot]'))
+    runs-on: [self-hosted, "x64"]
+    timeout-minutes: 180
+    permissions:
+      contents: read
+      packages: write # pushes the image
+    outputs:
+      base: ghcr.io/nvidia/jax-toolbox-internal@${{ steps.target-1.outputs.digest }}
+      image: ghcr.io/nvidia/jax-toolbox-internal@${{ steps.target-2.outputs.digest }}
+    steps:
+      - name: Check out
+        uses: actions/checkout@11d5960a326750d5838078e36cf38b85af677262 # v4.4.0
+        with:
+          persist-credentials: false
+      - name: Take the moved source pins
+        uses: actions/download-artifact@d3f86a106a0bac45b974a628896c90dbdf5c8093 # v4.3.0
+        with:
+          name: ${{ needs.sources.outputs.artifact }}
+          path: ".github/container"
+      - name: Log in to the registry
+        uses: docker/login-action@c94ce9fb468520275223c153574b00df6fe4bcc9 # v3.7.0
+        with:
+          registry: ghcr.io
+          username: ${{ github.actor }}
+          password: ${{ github.token }}
+      - name: Set up buildx
+        uses: docker/setup-buildx-action@8d2750c68a42422c14e847fe6c8ac0403b4cbd6f # v3.12.0
+      - name: Build mealkit
+        id: target-1
+        uses: docker/build-push-action@10e90e3645eae34f1e60eeb005ba3a3d33f178e8 # v6.19.2
+        with:
+          context: ".github/container"
+          file: ".github/container/Dockerfile.jax"
+          target: mealkit
+          platforms: linux/amd64
+          push: true
+          tags: ghcr.io/nvidia/jax-toolbox-internal:${{ github.run_id }}-jax-amd64-mealkit
+          cache-from: type=registry,ref=ghcr.io/nvidia/jax-toolbox-internal:cache-jax-amd64-mealkit
+          cache-to: ${{ github.ref == format('refs/heads/{0}', github.event.repository.default_branch) && 'type=registry,mode=max,ref=ghcr.io/nvidia/jax-toolbox-internal:cache-jax-amd64-mealkit' || '' }}
+          build-args: |
+            BUILD_DATE=${{ needs.plan.outputs.date }}
+            BASE_IMAGE=${{ needs.build-base-amd64.outputs.base }}
+      - name: Build final
+        id: target-2
+        uses: docker/build-push-action@10e90e3645eae34f1e60eeb005ba3a3d33f178e8 # v6.19.2
+        with:
+          context: ".github/container"
+          file: ".github/container/Dockerfile.jax"
+          target: "final"
+          platforms: linux/amd64
+          push: true
+          tags: ghcr.io/nvidia/jax-toolbox-internal:${{ github.run_id }}-jax-amd64
+          cache-from: type=registry,ref=ghcr.io/nvidia/jax-toolbox-internal:cache-jax-amd64
+          cache-to: ${{ github.ref == format('refs/heads/{0}', github.event.repository.default_branch) && 'type=registry,mode=max,ref=ghcr.io/nvidia/jax-toolbox-internal:cache-jax-amd64' || '' }}
+          build-args: |
+            BUILD_DATE=${{ needs.plan.outputs.date }}
+            BASE_IMAGE=${{ needs.build-base-amd64.outputs.base }}
+
+  build-jax-arm64:
+    name: Build jax (arm64)
+    needs: [plan, sources, build-base-arm64]
+    if: contains(fromJSON(needs.plan.outputs.jobs), 'build-jax-arm64') && (!github.event.pull_request || (github.event.pull_request.head.repo.full_name == github.repository && github.event.pull_request.user.login != 'dependabot[bot]'))
+    runs-on: [self-hosted, "arm64"]
+    timeout-minutes: 180
+    permissions:
+      contents: read
+      packages: write # pushes the image
+    outputs:
+      base: ghcr.io/nvidia/jax-toolbox-internal@${{ steps.target-1.outputs.digest }}
+      image: ghcr.io/nvidia/jax-toolbox-internal@${{ steps.target-2.outputs.digest }}
+    steps:
+      - name: Check out
+        uses: actions/checkout@11d5960a326750d5838078e36cf38b85af677262 # v4.4.0
+        with:
+          persist-credentials: false
+      - name: Take the moved source pins
+        uses: actions/download-artifact@d3f86a106a0bac45b974a628896c90dbdf5c8093 # v4.3.0
+        with:
+          name: ${{ needs.sources.outputs.artifact }}
+          path: ".github/container"
+      - name: Log in to the registry
+        uses: docker/login-action@c94ce9fb468520275223c153574b00df6fe4bcc9 # v3.7.0
+        with:
+          registry: ghcr.io
+          username: ${{ github.actor }}
+          password: ${{ github.token }}
+      - name: Set up buildx
+        uses: docker/setup-buildx-action@8d2750c68a42422c14e847fe6c8ac0403b4cbd6f # v3.12.0
+      - name: Build mealkit
+        id: target-1
+        uses: docker/build-push-action@10e90e3645eae34f1e60eeb005ba3a3d33f178e8 # v6.19.2
+        with:
+          context: ".github/container"
+          file: ".github/container/Dockerfile.jax"
+          target: mealkit
+          platforms: linux/arm64
+          push: true
+          tags: ghcr.io/nvidia/jax-toolbox-internal:${{ github.run_id }}-jax-arm64-mealkit
+          cache-from: type=registry,ref=ghcr.io/nvidia/jax-toolbox-internal:cache-jax-arm64-mealkit
+          cache-to: ${{ github.ref == format('refs/heads/{0}', github.event.repository.default_branch) && 'type=registry,mode=max,ref=ghcr.io/nvidia/jax-toolbox-internal:cache-jax-arm64-mealkit' || '' }}
+          build-args: |
+            BUILD_DATE=${{ needs.plan.outputs.date }}
+            BASE_IMAGE=${{ needs.build-base-arm64.outputs.base }}
+      - name: Build final
+        id: target-2
+        uses: docker/build-push-action@10e90e3645eae34f1e60eeb005ba3a3d33f178e8 # v6.19.2
+        with:
+          context: ".github/container"
+          file: ".github/container/Dockerfile.jax"
+          target: "final"
+          platforms: linux/arm64
+          push: true
+          tags: ghcr.io/nvidia/jax-toolbox-internal:${{ github.run_id }}-jax-arm64
+          cache-from: type=registry,ref=ghcr.io/nvidia/jax-toolbox-internal:cache-jax-arm64
+          cache-to: ${{ github.ref == format('refs/heads/{0}', github.event.repository.default_branch) && 'type=registry,mode=max,ref=ghcr.io/nvidia/jax-toolbox-internal:cache-jax-arm64' || '' }}
+          build-args: |
+            BUILD_DATE=${{ needs.plan.outputs.date }}
+            BASE_IMAGE=${{ needs.build-base-arm64.outputs.base }}
+
+  build-pax-amd64:
+    name: Build pax (amd64)
+    needs: [plan, sources, build-jax-amd64]
+    if: contains(fromJSON(needs.plan.outputs.jobs), 'build-pax-amd64') && (!github.event.pull_request || (github.event.pull_request.head.repo.full_name == github.repository && github.event.pull_request.user.login != 'dependabot[bot]'))
+    runs-on: [self-hosted, "x64"]
+    timeout-minutes: 180
+    permissions:
+      contents: read
+      packages: write # pushes the image
+    outputs:
+      base: ghcr.io/nvidia/jax-toolbox-internal@${{ steps.target-1.outputs.digest }}
+      image: ghcr.io/nvidia/jax-toolbox-internal@${{ steps.target-2.outputs.digest }}
+    steps:
+      - name: Check out
+        uses: actions/checkout@11d5960a326750d5838078e36cf38b85af677262 # v4.4.0
+        with:
+          persist-credentials: false
+      - name: Take the moved source pins
+        uses: actions/download-artifact@d3f86a106a0bac45b974a628896c90dbdf5c8093 # v4.3.0
+        with:
+          name: ${{ needs.sources.outputs.artifact }}
+          path: ".github/container"
+      - name: Log in to the registry
+        uses: docker/login-action@c94ce9fb468520275223c153574b00df6fe4bcc9 # v3.7.0
+        with:
+          registry: ghcr.io
+          username: ${{ github.actor }}
+          password: ${{ github.token }}
+      - name: Set up buildx
+        uses: docker/setup-buildx-action@8d2750c68a42422c14e847fe6c8ac0403b4cbd6f # v3.12.0
+      - name: Build mealkit
+        id: target-1
+        uses: docker/build-push-action@10e90e3645eae34f1e60eeb005ba3a3d33f178e8 # v6.19.2
+        with:
+          context: ".github/container"
+          file: ".github/container/Dockerfile.pax"
+          target: mealkit
+          platforms: linux/amd64
+          push: true
+          tags: ghcr.io/nvidia/jax-toolbox-internal:${{ github.run_id }}-pax-amd64-mealkit
+          build-args: |
+            BUILD_DATE=${{ needs.plan.outputs.date }}
+            BASE_IMAGE=${{ needs.build-jax-amd64.outputs.base }}
+      - name: Build final
+        id: target-2
+        uses: docker/build-push-action@10e90e3645eae34f1e60eeb005ba3a3d33f178e8 # v6.19.2
+        with:
+          context: ".github/container"
+          file: ".github/container/Dockerfile.pax"
+          target: "final"
+          platforms: linux/amd64
+          push: true
+          tags: ghcr.io/nvidia/jax-toolbox-internal:${{ github.run_id }}-pax-amd64
+          build-args: |
+            BUILD_DATE=${{ needs.plan.outputs.date }}
+            BASE_IMAGE=${{ needs.build-jax-amd64.outputs.base }}
+
+  build-pax-arm64:
+    name: Build pax (arm64)
+    needs: [plan, sources, build-jax-arm64]
+    if: contains(fromJSON(needs.plan.outputs.jobs), 'build-pax-arm64') && (!github.event.pull_request || (github.event.pull_request.head.repo.full_name == github.repository && github.event.pull_request.user.login != 'dependabot[bot]'))
+    runs-on: [self-hosted, "arm64"]
+    timeout-minutes: 180
+    permissions:
+      contents: read
+      packages: write # pushes the image
+    outputs:
+      base: ghcr.io/nvidia/jax-toolbox-internal@${{ steps.target-1.outputs.digest }}
+      image: ghcr.io/nvidia/jax-toolbox-internal@${{ steps.target-2.outputs.digest }}
+    steps:
+      - name: Check out
+        uses: actions/checkout@11d5960a326750d5838078e36cf38b85af677262 # v4.4.0
+        with:
+          persist-credentials: false
+      - name: Take the moved source pins
+        uses: actions/download-artifact@d3f86a106a0bac45b974a628896c90dbdf5c8093 # v4.3.0
+        with:
+          name: ${{ needs.sources.outputs.artifact }}
+          path: ".github/container"
+      - name: Log in to the registry
+        uses: docker/login-action@c94ce9fb468520275223c153574b00df6fe4bcc9 # v3.7.0
+        with:
+          registry: ghcr.io
+          username: ${{ github.actor }}
+          password: ${{ github.token }}
+      - name: Set up buildx
+        uses: docker/setup-buildx-action@8d2750c68a42422c14e847fe6c8ac0403b4cbd6f # v3.12.0
+      - name: Build mealkit
+        id: target-1
+        uses: docker/build-push-action@10e90e3645eae34f1e60eeb005ba3a3d33f178e8 # v6.19.2
+        with:
+          context: ".github/container"
+          file: ".github/container/Dockerfile.pax"
+          target: mealkit
+          platforms: linux/arm64
+          push: true
+          tags: ghcr.io/nvidia/jax-toolbox-internal:${{ github.run_id }}-pax-arm64-mealkit
+          build-args: |
+            BUILD_DATE=${{ needs.plan.outputs.date }}
+            BASE_IMAGE=${{ needs.build-jax-arm64.outputs.base }}
+      - name: Build final
+        id: target-2
+        uses: docker/build-push-action@10e90e3645eae34f1e60eeb005ba3a3d33f178e8 # v6.19.2
+        with:
+          context: ".github/container"
+          file: ".github/container/Dockerfile.pax"
+          target: "final"
+          platforms: linux/arm64
+          push: true
+          tags: ghcr.io/nvidia/jax-toolbox-internal:${{ github.run_id }}-pax-arm64
+          build-args: |
+            BUILD_DATE=${{ needs.plan.outputs.date }}
+            BASE_IMAGE=${{ needs.build-jax-arm64.outputs.base }}
+
+  build-t5x-amd64:
+    name: Build t5x (amd64)
+    needs: [plan, sources, build-jax-amd64]
+    if: contains(fromJSON(needs.plan.outputs.jobs), 'build-t5x-amd64') && (!github.event.pull_request || (github.event.pull_request.head.repo.full_name == github.repository && github.event.pull_request.user.login != 'dependabot[bot]'))
+    runs-on: [self-hosted, "x64"]
+    timeout-minutes: 180
+    permissions:
+      contents: read
+      packages: write # pushes the image
+    outputs:
+      base: ghcr.io/nvidia/jax-toolbox-internal@${{ steps.target-1.outputs.digest }}
+      image: ghcr.io/nvidia/jax-toolbox-internal@${{ steps.target-2.outputs.digest }}
+    steps:
+      - name: Check out
+        uses: actions/checkout@11d5960a326750d5838078e36cf38b85af677262 # v4.4.0
+        with:
+          persist-credentials: false
+      - name: Take the moved source pins
+        uses: actions/download-artifact@d3f86a106a0bac45b974a628896c90dbdf5c8093 # v4.3.0
+        with:
+          name: ${{ needs.sources.outputs.artifact }}
+          path: ".github/container"
+      - name: Log in to the registry
+        uses: docker/login-action@c94ce9fb468520275223c153574b00df6fe4bcc9 # v3.7.0
+        with:
+          registry: ghcr.io
+          username: ${{ github.actor }}
+          password: ${{ github.token }}
+      - name: Set up buildx
+        uses: docker/setup-buildx-action@8d2750c68a42422c14e847fe6c8ac0403b4cbd6f # v3.12.0
+      - name: Build mealkit
+        id: target-1
+        uses: docker/build-push-action@10e90e3645eae34f1e60eeb005ba3a3d33f178e8 # v6.19.2
+        with:
+          context: ".github/container"
+          file: ".github/container/Dockerfile.t5x"
+          target: mealkit
+          platforms: linux/amd64
+          push: true
+          tags: ghcr.io/nvidia/jax-toolbox-internal:${{ github.run_id }}-t5x-amd64-mealkit
+          build-args: |
+            BUILD_DATE=${{ needs.plan.outputs.date }}
+            BASE_IMAGE=${{ needs.build-jax-amd64.outputs.base }}
+      - name: Build final
+        id: target-2
+        uses: docker/build-push-action@10e90e3645eae34f1e60eeb005ba3a3d33f178e8 # v6.19.2
+        with:
+          context: ".github/container"
+          file: ".github/container/Dockerfile.t5x"
+          target: "final"
+          platforms: linux/amd64
+          push: true
+          tags: ghcr.io/nvidia/jax-toolbox-internal:${{ github.run_id }}-t5x-amd64
+          build-args: |
+            BUILD_DATE=${{ needs.plan.outputs.date }}
+            BASE_IMAGE=${{ needs.build-jax-amd64.outputs.base }}
+
+  build-t5x-arm64:
+    name: Build t5x (arm64)
+    needs: [plan, sources, build-jax-arm64]
+    if: contains(fromJSON(needs.plan.outputs.jobs), 'build-t5x-arm64') && (!github.event.pull_request || (github.event.pull_request.head.repo.full_name == github.repository && github.event.pull_request.user.login != 'dependabot[bot]'))
+    runs-on: [self-hosted, "arm64"]
+    timeout-minutes: 180
+    permissions:
+      contents: read
+      packages: write # pushes the image
+    outputs:
+      base: ghcr.io/nvidia/jax-toolbox-internal@${{ steps.target-1.outputs.digest }}
+      image: ghcr.io/nvidia/jax-toolbox-internal@${{ steps.target-2.outputs.digest }}
+    steps:
+      - name: Check out
+        uses: actions/checkout@11d5960a326750d5838078e36cf38b85af677262 # v4.4.0
+        with:
+          persist-credentials: false
+      - name: Take the moved source pins
+        uses: actions/download-artifact@d3f86a106a0bac45b974a628896c90dbdf5c8093 # v4.3.0
+        with:
+          name: ${{ needs.sources.outputs.artifact }}
+          path: ".github/container"
+      - name: Log in to the registry
+        uses: docker/login-action@c94ce9fb468520275223c153574b00df6fe4bcc9 # v3.7.0
+        with:
+          registry: ghcr.io
+          username: ${{ github.actor }}
+          password: ${{ github.token }}
+      - name: Set up buildx
+        uses: docker/setup-buildx-action@8d2750c68a42422c14e847fe6c8ac0403b4cbd6f # v3.12.0
+      - name: Build mealkit
+        id: target-1
+        uses: docker/build-push-action@10e90e3645eae34f1e60eeb005ba3a3d33f178e8 # v6.19.2
+        with:
+          context: ".github/container"
+          file: ".github/container/Dockerfile.t5x"
+          target: mealkit
+          platforms: linux/arm64
+          push: true
+          tags: ghcr.io/nvidia/jax-toolbox-internal:${{ github.run_id }}-t5x-arm64-mealkit
+          build-args: |
+            BUILD_DATE=${{ needs.plan.outputs.date }}
+            BASE_IMAGE=${{ needs.build-jax-arm64.outputs.base }}
+      - name: Build final
+        id: target-2
+        uses: docker/build-push-action@10e90e3645eae34f1e60eeb005ba3a3d33f178e8 # v6.19.2
+        with:
+          context: ".github/container"
+          file: ".github/container/Dockerfile.t5x"
+          target: "final"
+          platforms: linux/arm64
+          push: true
+          tags: ghcr.io/nvidia/jax-toolbox-internal:${{ github.run_id }}-t5x-arm64
+          build-args: |
+            BUILD_DATE=${{ needs.plan.outputs.date }}
+            BASE_IMAGE=${{ needs.build-jax-arm64.outputs.base }}
+
+  check-test-distribution-1:
+    name: "test-distribution (extra-only-distribution.sh)"
+    needs: plan
+    if: contains(fromJSON(needs.plan.outputs.jobs), 'check-test-distribution-1')
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    permissions:
+      contents: read
+    steps:
+      - name: Check out
+        uses: actions/checkout@11d5960a326750d5838078e36cf38b85af677262 # v4.4.0
+        with:
+          persist-credentials: false
+      - name: Run the check
+        run: "exec bash rosetta/tests/extra-only-distribution.sh"
+
+  check-test-distribution-2:
+    name: "test-distribution (mirror-only-distribution.sh)"
+    needs: plan
+    if: contains(fromJSON(needs.plan.outputs.jobs), 'check-test-distribution-2')
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    permissions:
+      contents: read
+    steps:
+      - name: Check out
+        uses: actions/checkout@11d5960a326750d5838078e36cf38b85af677262 # v4.4.0
+        with:
+          persist-credentials: false
+      - name: Run the check
+        run: "exec bash rosetta/tests/mirror-only-distribution.sh"
+
+  check-test-distribution-3:
+    name: "test-distribution (upstream-only-distribution.sh)"
+    needs: plan
+    if: contains(fromJSON(needs.plan.outputs.jobs), 'check-test-distribution-3')
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    permissions:
+      contents: read
+    steps:
+      - name: Check out
+        uses: actions/checkout@11d5960a326750d5838078e36cf38b85af677262 # v4.4.0
+        with:
+          persist-credentials: false
+      - name: Run the check
+        run: "exec bash rosetta/tests/upstream-only-distribution.sh"
 
   run-pax:
     name: ${{ matrix.case }}
-    needs: plan
-    if: contains(fromJSON(needs.plan.outputs.suites), 'pax') && (!github.event.pull_request || (github.event.pull_request.head.repo.full_name == github.repository && github.event.pull_request.user.login != 'dependabot[bot]'))
+    needs: [plan, build-pax-amd64]
+    # The image is not built when the run was given another.
+    if: >-
+      !cancelled() && needs.plan.result == 'success'
+      && (needs.build-pax-amd64.result == 'success' || !contains(fromJSON(needs.plan.outputs.jobs), 'build-pax-amd64'))
+      && contains(fromJSON(needs.plan.outputs.suites), 'pax') && (!github.event.pull_request || (github.event.pull_request.head.repo.full_name == github.repository && github.event.pull_request.user.login != 'dependabot[bot]'))
     runs-on: ubuntu-24.04
     environment: cluster
     timeout-minutes: 145
     permissions:
       contents: read
+      packages: read # the cluster pulls the image with this job's token
     strategy:
       fail-fast: false
       matrix:
@@ -127,13 +693,15 @@ jobs:
         id: run
         timeout-minutes: 130
         # exec: otherwise the shell keeps the cancel signal, and the job lives on.
-        run: exec perfmatrix run "$MANIFEST" --case "$CASE" --image "$IMAGES" --out "$RUNNER_TEMP/results"
+        run: exec perfmatrix run "$MANIFEST" --case "$CASE" --image "$BUILT $IMAGES" --out "$RUNNER_TEMP/results"
         env:
           CASE: ${{ matrix.case }}
+          BUILT: ${{ needs.build-pax-amd64.result == 'success' && format('pax={0}', needs.build-pax-amd64.outputs.image) || '' }}
           SLURM_LOGIN_HOST: ${{ vars.SLURM_LOGIN_HOST }}
           SLURM_LOGIN_USER: ${{ vars.SLURM_LOGIN_USER }}
           SSH_PRIVATE_KEY: ${{ secrets.SSH_PRIVATE_KEY }}
           SSH_KNOWN_HOSTS: ${{ vars.SSH_KNOWN_HOSTS }}
+          GITHUB_TOKEN: ${{ secrets.GITHUB_TOKEN }}
       - name: Cancel what is left on the cluster
         if: always() && steps.run.outputs.folder
         timeout-minutes: 3
@@ -144,6 +712,7 @@ jobs:
           SLURM_LOGIN_USER: ${{ vars.SLURM_LOGIN_USER }}
           SSH_PRIVATE_KEY: ${{ secrets.SSH_PRIVATE_KEY }}
           SSH_KNOWN_HOSTS: ${{ vars.SSH_KNOWN_HOSTS }}
+          GITHUB_TOKEN: ${{ secrets.GITHUB_TOKEN }}
       - name: Upload the log, status and output
         if: always() && steps.run.outputs.folder
         uses: actions/upload-artifact@ea165f8d65b6e75b540449e92b4886f43607fa02 # v4.6.2
@@ -154,13 +723,18 @@ jobs:
 
   run-t5x:
     name: ${{ matrix.case }}
-    needs: plan
-    if: contains(fromJSON(needs.plan.outputs.suites), 't5x') && (!github.event.pull_request || (github.event.pull_request.head.repo.full_name == github.repository && github.event.pull_request.user.login != 'dependabot[bot]'))
+    needs: [plan, build-t5x-amd64]
+    # The image is not built when the run was given another.
+    if: >-
+      !cancelled() && needs.plan.result == 'success'
+      && (needs.build-t5x-amd64.result == 'success' || !contains(fromJSON(needs.plan.outputs.jobs), 'build-t5x-amd64'))
+      && contains(fromJSON(needs.plan.outputs.suites), 't5x') && (!github.event.pull_request || (github.event.pull_request.head.repo.full_name == github.repository && github.event.pull_request.user.login != 'dependabot[bot]'))
     runs-on: ubuntu-24.04
     environment: cluster
     timeout-minutes: 145
     permissions:
       contents: read
+      packages: read # the cluster pulls the image with this job's token
     strategy:
       fail-fast: false
       matrix:
@@ -199,13 +773,15 @@ jobs:
         id: run
         timeout-minutes: 130
         # exec: otherwise the shell keeps the cancel signal, and the job lives on.
-        run: exec perfmatrix run "$MANIFEST" --case "$CASE" --image "$IMAGES" --out "$RUNNER_TEMP/results"
+        run: exec perfmatrix run "$MANIFEST" --case "$CASE" --image "$BUILT $IMAGES" --out "$RUNNER_TEMP/results"
         env:
           CASE: ${{ matrix.case }}
+          BUILT: ${{ needs.build-t5x-amd64.result == 'success' && format('t5x={0}', needs.build-t5x-amd64.outputs.image) || '' }}
           SLURM_LOGIN_HOST: ${{ vars.SLURM_LOGIN_HOST }}
           SLURM_LOGIN_USER: ${{ vars.SLURM_LOGIN_USER }}
           SSH_PRIVATE_KEY: ${{ secrets.SSH_PRIVATE_KEY }}
           SSH_KNOWN_HOSTS: ${{ vars.SSH_KNOWN_HOSTS }}
+          GITHUB_TOKEN: ${{ secrets.GITHUB_TOKEN }}
       - name: Cancel what is left on the cluster
         if: always() && steps.run.outputs.folder
         timeout-minutes: 3
@@ -216,6 +792,7 @@ jobs:
           SLURM_LOGIN_USER: ${{ vars.SLURM_LOGIN_USER }}
           SSH_PRIVATE_KEY: ${{ secrets.SSH_PRIVATE_KEY }}
           SSH_KNOWN_HOSTS: ${{ vars.SSH_KNOWN_HOSTS }}
+          GITHUB_TOKEN: ${{ secrets.GITHUB_TOKEN }}
       - name: Upload the log, status and output
         if: always() && steps.run.outputs.folder
         uses: actions/upload-artifact@ea165f8d65b6e75b540449e92b4886f43607fa02 # v4.6.2
@@ -226,7 +803,7 @@ jobs:
 
   report:
     name: Report
-    needs: [plan, run-pax, run-t5x]
+    needs: [plan, sources, build-base-amd64, build-base-arm64, build-jax-amd64, build-jax-arm64, build-pax-amd64, build-pax-arm64, build-t5x-amd64, build-t5x-arm64, check-test-distribution-1, check-test-distribution-2, check-test-distribution-3, run-pax, run-t5x]
     if: always()
     runs-on: ubuntu-24.04
     timeout-minutes: 30
@@ -235,6 +812,7 @@ jobs:
     outputs:
       outcome: ${{ steps.sitrep.outputs.outcome }}
       summary: ${{ steps.sitrep.outputs.summary }}
+      artifact: sitrep-xla-jax-perf-attempt${{ github.run_attempt }}
     steps:
       - name: Check out
         uses: actions/checkout@11d5960a326750d5838078e36cf38b85af677262 # v4.4.0
@@ -255,13 +833,35 @@ jobs:
         with:
           pattern: "*-${{ github.run_id }}-*"
           path: ${{ runner.temp }}/artifacts
+      - name: Take the moved source pins
+        if: needs.sources.result == 'success'
+        uses: actions/download-artifact@d3f86a106a0bac45b974a628896c90dbdf5c8093 # v4.3.0
+        with:
+          name: ${{ needs.sources.outputs.artifact }}
+          path: ".github/container"
       - name: Judge the run
         id: sitrep
         # The outcome job fails on a bad verdict, so that this one is red only if it broke.
         continue-on-error: true
-        run: perfmatrix sitrep "$MANIFEST" --case "$CASES" --untrusted "$UNTRUSTED" --artifacts "$RUNNER_TEMP/artifacts" --out "$RUNNER_TEMP/report"
+        run: >-
+          perfmatrix sitrep "$MANIFEST" --case "$CASES"
+          --artifacts "$RUNNER_TEMP/artifacts" --out "$RUNNER_TEMP/report"
         env:
-          UNTRUSTED: ${{ !(!github.event.pull_request || (github.event.pull_request.head.repo.full_name == github.repository && github.event.pull_request.user.login != 'dependabot[bot]')) && 'pax t5x' || '' }}
+          PERFMATRIX_UNTRUSTED: ${{ !(!github.event.pull_request || (github.event.pull_request.head.repo.full_name == github.repository && github.event.pull_request.user.login != 'dependabot[bot]')) && 'build-base-amd64 build-base-arm64 build-jax-amd64 build-jax-arm64 build-pax-amd64 build-pax-arm64 build-t5x-amd64 build-t5x-arm64 suite:pax suite:t5x' || '' }}
+          PERFMATRIX_SELECTED: ${{ needs.plan.outputs.jobs }}
+          PERFMATRIX_JOBS: |
+            sources ${{ needs.sources.result }}
+            build-base-amd64 ${{ needs.build-base-amd64.result }} ${{ needs.build-base-amd64.outputs.image }}
+            build-base-arm64 ${{ needs.build-base-arm64.result }} ${{ needs.build-base-arm64.outputs.image }}
+            build-jax-amd64 ${{ needs.build-jax-amd64.result }} ${{ needs.build-jax-amd64.outputs.image }}
+            build-jax-arm64 ${{ needs.build-jax-arm64.result }} ${{ needs.build-jax-arm64.outputs.image }}
+            build-pax-amd64 ${{ needs.build-pax-amd64.result }} ${{ needs.build-pax-amd64.outputs.image }}
+            build-pax-arm64 ${{ needs.build-pax-arm64.result }} ${{ needs.build-pax-arm64.outputs.image }}
+            build-t5x-amd64 ${{ needs.build-t5x-amd64.result }} ${{ needs.build-t5x-amd64.outputs.image }}
+            build-t5x-arm64 ${{ needs.build-t5x-arm64.result }} ${{ needs.build-t5x-arm64.outputs.image }}
+            check-test-distribution-1 ${{ needs.check-test-distribution-1.result }}
+            check-test-distribution-2 ${{ needs.check-test-distribution-2.result }}
+            check-test-distribution-3 ${{ needs.check-test-distribution-3.result }}
       - name: Upload the report and badges
         if: always()
         uses: actions/upload-artifact@ea165f8d65b6e75b540449e92b4886f43607fa02 # v4.6.2
@@ -269,6 +869,158 @@ jobs:
           name: sitrep-xla-jax-perf-attempt${{ github.run_attempt }}
           path: ${{ runner.temp }}/report
           if-no-files-found: error
+
+  publish:
+    name: Publish the images
+    needs: report
+    if: >-
+      !cancelled() && needs.report.result == 'success'
+      && github.ref == format('refs/heads/{0}', github.event.repository.default_branch)
+      && contains(fromJSON('["schedule", "workflow_dispatch", "push"]'), github.event_name)
+      && !inputs.cases && !inputs.images && !inputs.refs
+      && (github.event_name == 'schedule' || inputs.publish)
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    permissions:
+      contents: read
+      packages: write # tags the images
+    steps:
+      - name: Check out
+        uses: actions/checkout@11d5960a326750d5838078e36cf38b85af677262 # v4.4.0
+        with:
+          persist-credentials: false
+      - name: Set up Python
+        uses: actions/setup-python@a26af69be951a213d495a4c3e4e4022e16d87065 # v5.6.0
+        with:
+          python-version: "3.12"
+      - name: Install the locked dependencies
+        run: python -m pip install --require-hashes -r "./$PERFMATRIX_PATH"/requirements/runtime.txt
+      - name: Install perfmatrix
+        run: python -m pip install --no-deps --no-build-isolation "./$PERFMATRIX_PATH"
+      - name: Download the report
+        uses: actions/download-artifact@d3f86a106a0bac45b974a628896c90dbdf5c8093 # v4.3.0
+        with:
+          name: ${{ needs.report.outputs.artifact }}
+          path: ${{ runner.temp }}/report
+      - name: Log in to the registry
+        uses: docker/login-action@c94ce9fb468520275223c153574b00df6fe4bcc9 # v3.7.0
+        with:
+          registry: ghcr.io
+          username: ${{ github.actor }}
+          password: ${{ github.token }}
+      - name: Join the architectures, and tag them
+        run: perfmatrix step publish "$MANIFEST" --report "$RUNNER_TEMP/report"
+
+  gist:
+    name: Publish the badges
+    needs: report
+    if: >-
+      !cancelled() && needs.report.result == 'success'
+      && github.ref == format('refs/heads/{0}', github.event.repository.default_branch)
+      && contains(fromJSON('["schedule", "workflow_dispatch", "push"]'), github.event_name)
+      && !inputs.cases && !inputs.images && !inputs.refs
+    runs-on: ubuntu-24.04
+    environment: cluster
+    timeout-minutes: 30
+    permissions:
+      contents: read
+    steps:
+      - name: Check out
+        uses: actions/checkout@11d5960a326750d5838078e36cf38b85af677262 # v4.4.0
+        with:
+          persist-credentials: false
+      - name: Set up Python
+        uses: actions/setup-python@a26af69be951a213d495a4c3e4e4022e16d87065 # v5.6.0
+        with:
+          python-version: "3.12"
+      - name: Install the locked dependencies
+        run: python -m pip install --require-hashes -r "./$PERFMATRIX_PATH"/requirements/runtime.txt
+      - name: Install perfmatrix
+        run: python -m pip install --no-deps --no-build-isolation "./$PERFMATRIX_PATH"
+      - name: Download the report
+        uses: actions/download-artifact@d3f86a106a0bac45b974a628896c90dbdf5c8093 # v4.3.0
+        with:
+          name: ${{ needs.report.outputs.artifact }}
+          path: ${{ runner.temp }}/report
+      - name: Write the badges to the gist
+        run: perfmatrix step gist "$MANIFEST" --report "$RUNNER_TEMP/report"
+        env:
+          BADGE_GIST_ID: ${{ vars.BADGE_GIST_ID }}
+          GIST_TOKEN: ${{ secrets.GIST_TOKEN }}
+
+  comment:
+    name: Comment on the pull request
+    needs: report
+    if: >-
+      !cancelled() && needs.report.result == 'success'
+      && github.event.pull_request && (!github.event.pull_request || (github.event.pull_request.head.repo.full_name == github.repository && github.event.pull_request.user.login != 'dependabot[bot]'))
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    permissions:
+      contents: read
+      pull-requests: write # keeps one comment up to date
+    steps:
+      - name: Check out
+        uses: actions/checkout@11d5960a326750d5838078e36cf38b85af677262 # v4.4.0
+        with:
+          persist-credentials: false
+      - name: Set up Python
+        uses: actions/setup-python@a26af69be951a213d495a4c3e4e4022e16d87065 # v5.6.0
+        with:
+          python-version: "3.12"
+      - name: Install the locked dependencies
+        run: python -m pip install --require-hashes -r "./$PERFMATRIX_PATH"/requirements/runtime.txt
+      - name: Install perfmatrix
+        run: python -m pip install --no-deps --no-build-isolation "./$PERFMATRIX_PATH"
+      - name: Download the report
+        uses: actions/download-artifact@d3f86a106a0bac45b974a628896c90dbdf5c8093 # v4.3.0
+        with:
+          name: ${{ needs.report.outputs.artifact }}
+          path: ${{ runner.temp }}/report
+      - name: Write or update the comment
+        run: perfmatrix step comment "$MANIFEST" --report "$RUNNER_TEMP/report" --pull-request "$NUMBER"
+        env:
+          NUMBER: ${{ github.event.pull_request.number }}
+          GITHUB_TOKEN: ${{ github.token }}
+
+  tensorboard:
+    name: Copy the events to TensorBoard
+    needs: report
+    if: >-
+      !cancelled() && needs.report.result == 'success'
+      && (!github.event.pull_request || (github.event.pull_request.head.repo.full_name == github.repository && github.event.pull_request.user.login != 'dependabot[bot]'))
+    runs-on: ubuntu-24.04
+    environment: cluster
+    timeout-minutes: 30
+    permissions:
+      contents: read
+    steps:
+      - name: Check out
+        uses: actions/checkout@11d5960a326750d5838078e36cf38b85af677262 # v4.4.0
+        with:
+          persist-credentials: false
+      - name: Set up Python
+        uses: actions/setup-python@a26af69be951a213d495a4c3e4e4022e16d87065 # v5.6.0
+        with:
+          python-version: "3.12"
+      - name: Install the locked dependencies
+        run: python -m pip install --require-hashes -r "./$PERFMATRIX_PATH"/requirements/runtime.txt
+      - name: Install perfmatrix
+        run: python -m pip install --no-deps --no-build-isolation "./$PERFMATRIX_PATH"
+      - name: Download the results
+        # Whatever does not arrive is reported as missing.
+        continue-on-error: true
+        uses: actions/download-artifact@d3f86a106a0bac45b974a628896c90dbdf5c8093 # v4.3.0
+        with:
+          pattern: "*-${{ github.run_id }}-*"
+          path: ${{ runner.temp }}/artifacts
+      - name: Copy the events, and link to them
+        run: perfmatrix step tensorboard "$MANIFEST" --artifacts "$RUNNER_TEMP/artifacts"
+        env:
+          TENSORBOARD_HOST: ${{ vars.TENSORBOARD_HOST }}
+          TENSORBOARD_USER: ${{ vars.TENSORBOARD_USER }}
+          TENSORBOARD_SSH_KEY: ${{ secrets.TENSORBOARD_SSH_KEY }}
+          SSH_KNOWN_HOSTS: ${{ vars.SSH_KNOWN_HOSTS }}
 
   outcome:
     name: Outcome

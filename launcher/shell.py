@@ -15,8 +15,8 @@ from pathlib import Path
 from random import uniform
 from typing import IO, TypeVar
 
+from perfmatrix.cluster import Ssh
 from perfmatrix.launcher.settings import is_secret, resolve
-from perfmatrix.plan import Ssh
 
 T = TypeVar("T")
 

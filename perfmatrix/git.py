@@ -1,0 +1,49 @@
+"""Runs git, without ever waiting for a person."""
+
+import os
+import re
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+
+from perfmatrix.errors import InfrastructureError, Problem
+
+TIMEOUT_S = 300
+
+
+class GitError(InfrastructureError):
+    def __init__(self, reason: str) -> None:
+        self.reason = without_credentials(reason)
+        super().__init__(Problem(f"git: {self.reason}", "git"))
+
+
+def git(
+    *args: str, cwd: Path | None = None, env: Mapping[str, str] = {}, stdin: bytes = b""
+) -> bytes:
+    try:
+        done = subprocess.run(
+            ["git", *args],
+            cwd=cwd,
+            env={**os.environ, "GIT_TERMINAL_PROMPT": "0", **env},
+            input=stdin,
+            capture_output=True,
+            timeout=TIMEOUT_S,
+            start_new_session=True,  # so that ssh has no terminal to ask on
+        )
+    except subprocess.TimeoutExpired:
+        raise GitError(f"no answer in {TIMEOUT_S} s") from None
+    except FileNotFoundError:
+        raise GitError("it is not installed") from None
+    if done.returncode:
+        lines = done.stderr.decode(errors="replace").splitlines()
+        said = (line.strip() for line in lines if re.match(r"fatal|error|remote|ssh| !", line))
+        raise GitError("; ".join(said) or f"exit code {done.returncode}")
+    return done.stdout
+
+
+def git_text(*args: str, cwd: Path | None = None, env: Mapping[str, str] = {}) -> str:
+    return git(*args, cwd=cwd, env=env).decode(errors="replace").strip()
+
+
+def without_credentials(text: str) -> str:
+    return re.sub(r"(https?://)[^/\s]*@", r"\1", text)

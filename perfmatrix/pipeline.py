@@ -1,0 +1,91 @@
+"""The jobs round the cases: source pins, image builds, checks, and where the report goes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from perfmatrix.cluster import Lookup, Registry, Setting, Ssh
+from perfmatrix.errors import Place
+
+SOURCES_JOB = "sources"
+
+
+@dataclass(frozen=True, slots=True)
+class Build:
+    """One image on one architecture, and the job that builds it."""
+
+    image: str
+    architecture: str
+    place: Place
+    parent: "Build | None"
+    dockerfile: str
+    context: str
+    targets: tuple[str, ...]  # empty: the Dockerfile's last stage
+    args: Mapping[str, str]
+    ssh_key: Lookup | None
+    cache: bool
+    runs_on: tuple[str, ...]
+    time_limit_s: float
+
+    @property
+    def id(self) -> str:
+        return f"build-{self.image}-{self.architecture}"
+
+    @property
+    def lineage(self) -> list["Build"]:
+        """Its ancestors, the oldest first, and itself."""
+        return [*(self.parent.lineage if self.parent else ()), self]
+
+
+@dataclass(frozen=True, slots=True)
+class Publication:
+    image: str
+    repository: str
+    builds: tuple[Build, ...]
+    needs_passing_suites: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    """One combination of a check's matrix, and the job that runs it."""
+
+    id: str
+    group: str
+    name: str
+    place: Place
+    command: tuple[str, ...]
+    env: Mapping[str, Setting]
+    runs_on: tuple[str, ...]
+    time_limit_s: float
+
+
+@dataclass(frozen=True, slots=True)
+class Gist:
+    id: Setting
+    token: Lookup
+
+
+@dataclass(frozen=True, slots=True)
+class TensorBoard:
+    ssh: Ssh
+    path: str
+    url: str
+
+
+@dataclass(frozen=True, slots=True)
+class Pipeline:
+    sources: str | None = None  # from the root of the repository
+    registry: str | None = None
+    login: Registry | None = None  # None: the job's own token
+    builds: tuple[Build, ...] = ()
+    publications: tuple[Publication, ...] = ()
+    checks: tuple[Check, ...] = ()
+    history: str | None = None  # a branch
+    comment: bool = False
+    gist: Gist | None = None
+    tensorboard: TensorBoard | None = None
+
+    @property
+    def job_ids(self) -> list[str]:
+        """The jobs that run before or beside the cases."""
+        others: list[Build | Check] = [*self.builds, *self.checks]
+        return [SOURCES_JOB] * bool(self.sources) + [one.id for one in others]
