@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from perfmatrix.plan import Metric
+from perfmatrix.metric import Metric
 from perfmatrix.sitrep.baselines import Expected
 from perfmatrix.sitrep.measure import Reading
 from perfmatrix.units import SECONDS, format_value

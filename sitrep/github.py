@@ -28,9 +28,9 @@ class GitHubApi:
     sleep: Callable[[float], None] = time.sleep
 
     @classmethod
-    def from_environment(cls) -> "GitHubApi":
+    def from_environment(cls, token: str = "") -> "GitHubApi":
         url = os.environ.get("GITHUB_API_URL") or "https://api.github.com"
-        token = os.environ.get("GITHUB_TOKEN") or os.environ.get("GH_TOKEN") or ""
+        token = token or os.environ.get("GITHUB_TOKEN") or os.environ.get("GH_TOKEN") or ""
         return cls(url.rstrip("/"), token.strip() or None)
 
     def request(self, method: str, target: str, **options: Any) -> requests.Response:

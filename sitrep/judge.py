@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from perfmatrix.causes import Diagnosis
-from perfmatrix.plan import Case, Metric, Plan, Size
+from perfmatrix.metric import Metric
+from perfmatrix.plan import Case, Plan, Size
 from perfmatrix.presets import PRESETS
 from perfmatrix.result import Result
 from perfmatrix.sitrep.baselines import baseline_path, incomparable, read_baseline
@@ -30,6 +31,7 @@ class Judged:
     verdicts: Mapping[str, Verdict] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     baseline_required: bool = False
+    wrong_loss: bool = False  # it failed the parity gate
 
     @property
     def result(self) -> Result | None:

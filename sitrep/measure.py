@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from perfmatrix.plan import Clock, Metric
+from perfmatrix.metric import Clock, Metric
 from perfmatrix.presets.preset import Preset
 from perfmatrix.result import Attempt
 from perfmatrix.sitrep.logs import last_lines

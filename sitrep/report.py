@@ -3,24 +3,17 @@
 import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass, field
 
-from perfmatrix.files import read_json
 from perfmatrix.plan import Case, Plan
-from perfmatrix.sitrep.collect import Collection
-from perfmatrix.sitrep.judge import STATUSES, Judged, judge
-from perfmatrix.text import shorten
+from perfmatrix.sitrep.across import Scaling
+from perfmatrix.sitrep.history.records import Run
+from perfmatrix.sitrep.history.trends import CaseHistory, History
+from perfmatrix.sitrep.jobs import OtherJob
+from perfmatrix.sitrep.judge import STATUSES, Judged
 from perfmatrix.units import count
 
-
-@dataclass(frozen=True, slots=True)
-class OtherJob:
-    """A job that is not a case, such as a build, as its own sitrep.json tells of it."""
-
-    name: str
-    failed: bool
-    summary: str
+_SKIPPED = ("skipped", "lightgrey")
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +50,7 @@ class Tally:
     def badge(self) -> tuple[str, str]:
         """The message and the colour."""
         if not (counted := self.counted):
-            return "skipped", "lightgrey"
+            return _SKIPPED
         jobs = sum(one.finished_well for one in counted)
         verdicts = Counter(
             verdict.name
@@ -77,9 +70,12 @@ class Tally:
 @dataclass(frozen=True, slots=True)
 class Report:
     plan: Plan
+    run: Run
     cases: Sequence[Judged]
     others: Sequence[OtherJob] = ()
     warnings: Sequence[str] = ()
+    scaling: Mapping[str, Scaling] = field(default_factory=dict)  # by suite
+    history: History | None = None
 
     @property
     def total(self) -> Tally:
@@ -93,7 +89,25 @@ class Report:
         return {name: Tally(name, cases) for name, cases in grouped.items()}
 
     def only(self, suite: str) -> "Report":
-        return replace(self, cases=self.suites[suite].cases, others=(), warnings=())
+        cases = [one for one in self.cases if one.case.suite == suite]
+        scaling = {name: one for name, one in self.scaling.items() if name == suite}
+        return Report(self.plan, self.run, cases, scaling=scaling)
+
+    def badges(self) -> dict[str, tuple[str, str]]:
+        """The message and colour of each: one for a suite, a build, and a group of checks."""
+        badges = {name: tally.badge for name, tally in self.suites.items()}
+        for name in dict.fromkeys(job.badge for job in self.others if job.badge):
+            jobs = [one for one in self.others if one.badge == name and one.status != "skipped"]
+            passed = sum(not one.failed for one in jobs)
+            colour = "brightgreen" if passed == len(jobs) else "yellow" if passed else "red"
+            message = (
+                f"{passed}/{len(jobs)} jobs" if len(jobs) > 1 else "pass" if passed else "fail"
+            )
+            badges[name] = (message, colour) if jobs else _SKIPPED
+        return badges
+
+    def past(self, case: Case) -> CaseHistory | None:
+        return self.history.cases.get(case.id) if self.history else None
 
     def with_status(self, status: str) -> list[Judged]:
         return [one for one in self.cases if one.status == status]
@@ -129,36 +143,3 @@ class Report:
     def rerun_command(self, case: Case) -> str:
         argv = ["perfmatrix", "run", str(self.plan.manifest), "--case", case.id, "--out", "results"]
         return shlex.join(argv)
-
-
-def build_report(plan: Plan, collection: Collection, skipped: Mapping[str, str]) -> Report:
-    """`skipped` gives, by case id, why a case was left out on purpose."""
-    cases = [
-        Judged(case, "skipped", notes=(skipped[case.id],))
-        if case.id in skipped
-        else judge(plan, case, collection.cases.get(case.id))
-        for case in plan.cases
-    ]
-    others = {job.name: job for path in collection.sitreps if (job := _other_job(path, plan))}
-    return Report(plan, cases, list(others.values()), collection.warnings)
-
-
-def _other_job(path: Path, plan: Plan) -> OtherJob | None:
-    folder = path.parent.name
-    if folder == "artifact-final-report":  # JAX-Toolbox's own sum of the others
-        return None
-    try:
-        document = read_json(path)
-        if not isinstance(document, dict):
-            raise ValueError(f"{path} is not a JSON object")
-    except ValueError as error:
-        return OtherJob(folder, True, str(error))
-    if "cases" in document and document.get("name") == plan.name:
-        return None  # an earlier report on this very run
-    if "outcome" in document:
-        failed = str(document["outcome"]).strip().lower() not in ("success", "skipped")
-    else:
-        failed = str(document.get("failed_tests", 0)) != "0" or document.get("badge_color") == "red"
-    label = str(document.get("badge_label") or folder)
-    name = label if label == folder else f"{label} ({folder})"
-    return OtherJob(name, failed, shorten(str(document.get("summary", "")), 1000))

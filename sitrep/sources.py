@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from perfmatrix.plan import Clock, EventTag, JsonField, LogPattern, Metric, Source
+from perfmatrix.metric import Clock, EventTag, JsonField, LogPattern, Metric, Source
 from perfmatrix.sitrep.logs import blocks, decode
 
 Point = tuple[int, float]

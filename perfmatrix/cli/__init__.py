@@ -25,8 +25,11 @@ COMMANDS = {
     "baseline": "baseline",
     "metrics": "metrics",
     "explain": "explain",
+    "history": "history",
     "changes": "changes",
+    "bump": "bump",
     "audit": "audit",
+    "step": "step",
 }
 
 

@@ -9,11 +9,12 @@ import click
 from perfmatrix.cli import options
 from perfmatrix.cli.output import say, tell
 from perfmatrix.cli.run import run_cases
-from perfmatrix.cli.sitrep import judge_run, print_report
+from perfmatrix.cli.sitrep import report_on
+from perfmatrix.cli.terminal import print_report
 from perfmatrix.errors import InfrastructureError, Problem
 from perfmatrix.files import write_files
-from perfmatrix.generator.drift import WORKFLOWS, find_drift, mend
-from perfmatrix.sitrep.render import write_reports
+from perfmatrix.generator.drift import find_drift, mend
+from perfmatrix.generator.repository import WORKFLOWS
 
 
 @click.command()
@@ -44,13 +45,13 @@ def demo(out: Path) -> None:
     mend(find_drift(plans, out.resolve(), out / WORKFLOWS))
     tell(f"Training a small transformer on {len(plan.cases)} meshes", bold=True)
     run_cases(plan, plan.cases, out / "results")
-    report = judge_run(plan, out / "results", {})
-    write_reports(report, out / "report")
+    report = report_on(plan, out / "results", out / "report", (), out / "history")
     say()
     print_report(report)
     say(f"\nworkflows  {out / WORKFLOWS}")
     say(f"results    {out / 'results'}")
     say(f"report     {out / 'report'}")
+    say(f"dashboard  {out / 'report/report.html'}")
     if report.with_status("ungated"):
         update = [
             "perfmatrix",

@@ -9,10 +9,16 @@ from perfmatrix import actions
 from perfmatrix.cli import options
 from perfmatrix.cli.output import print_annotations, report_problems, say, tell
 from perfmatrix.errors import InputError, Place, Problem
-from perfmatrix.generator.drift import WORKFLOWS, find_drift, mend, repository_root
+from perfmatrix.generator.drift import find_drift, mend
 from perfmatrix.generator.jobs import runner_warnings
 from perfmatrix.generator.pins import NODE20_NOTE
+from perfmatrix.generator.repository import WORKFLOWS, repository_root
 from perfmatrix.plan import Plan
+
+_PINS = (
+    "Only `uses:` lines differ. Pins live in perfmatrix's own table, not in the workflow: to "
+    "change one, set github.pins or github.runtime in the manifest, or move github.install."
+)
 
 
 @click.command()
@@ -40,6 +46,9 @@ def generate(manifests: tuple[Path, ...], out: Path | None, check: bool) -> None
         for drift in drifts:
             say(drift.diff())
             tell(f"{drift.kind}: {os.path.relpath(drift.path)}")
+        if any(drift.moves_a_pin for drift in drifts):
+            tell(_PINS)
+            notes.append((_PINS, "pins", Place(str(manifests[0]))))
         print_annotations(actions.annotations("error", notes))
         tell(f"To mend that, run: {again}" if drifts else "The workflows are up to date.")
         sys.exit(bool(drifts))

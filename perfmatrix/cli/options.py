@@ -1,10 +1,13 @@
 """What several commands take."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
 from perfmatrix.cli.output import report_problems
+from perfmatrix.errors import InputError, Problem
+from perfmatrix.files import read_json
 from perfmatrix.plan import Plan
 
 FILE = click.Path(dir_okay=False, path_type=Path)
@@ -26,6 +29,9 @@ images = click.option(
     metavar="[SUITE=]IMAGE",
     help="Use this image in place of the manifest's. May be repeated.",
 )
+report = click.option(
+    "--report", type=FOLDER, default="report", show_default=True, help="The --out of `sitrep`."
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
@@ -35,3 +41,15 @@ def load(path: Path) -> Plan:
     plan = load_plan(path)
     report_problems(plan.warnings, "warning")
     return plan
+
+
+def read_sitrep(report: Path, plan: Plan) -> dict[str, Any]:
+    try:
+        document = read_json(report / "sitrep.json")
+        if not isinstance(document, dict) or document.get("name") != plan.name:
+            raise ValueError(f"{report} is not a report on {plan.name}")
+    except ValueError as error:
+        raise InputError(
+            Problem(str(error), "bad-report", help="give the --out of `sitrep`")
+        ) from None
+    return document

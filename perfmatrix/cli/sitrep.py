@@ -1,4 +1,7 @@
+import json
+import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -6,14 +9,19 @@ import click
 
 from perfmatrix import actions
 from perfmatrix.cli import options
-from perfmatrix.cli.output import print_annotations, print_json, print_table, say, tell
+from perfmatrix.cli.output import print_annotations, print_json, tell
+from perfmatrix.cli.terminal import print_report
+from perfmatrix.errors import InputError
+from perfmatrix.generator.sources import pinned_commits
 from perfmatrix.plan import Plan
+from perfmatrix.sitrep.assemble import build_report, why_not_recorded, with_history
 from perfmatrix.sitrep.collect import collect
+from perfmatrix.sitrep.history.records import Record, add_record, read_history
+from perfmatrix.sitrep.jobs import Needs
 from perfmatrix.sitrep.render import write_reports
-from perfmatrix.sitrep.render.cells import case_table
 from perfmatrix.sitrep.render.document import sitrep_document
 from perfmatrix.sitrep.render.step import annotations, write_step
-from perfmatrix.sitrep.report import Report, build_report
+from perfmatrix.sitrep.report import Report
 
 
 @click.command()
@@ -30,10 +38,7 @@ from perfmatrix.sitrep.report import Report, build_report
 )
 @options.cases
 @click.option(
-    "--untrusted",
-    metavar="SUITES",
-    default="",
-    help="Suites that a fork's pull request could not run.",
+    "--history", type=options.FOLDER, help="Compare with the runs in this folder, and add this one."
 )
 @options.as_json
 def sitrep(
@@ -43,24 +48,20 @@ def sitrep(
     repo: str | None,
     out: Path,
     filters: tuple[str, ...],
-    untrusted: str,
+    history: Path | None,
     as_json: bool,
 ) -> None:
     """Judge a run, and write the reports and badges.
 
     \b
     perfmatrix sitrep perf.yaml --artifacts results --out report
+    perfmatrix sitrep perf.yaml --artifacts results --history history
     perfmatrix sitrep perf.yaml --repo acme/models --run-id 8732236702
     """
     if (artifacts is None) == (run_id is None) or (run_id and not repo):
         raise click.UsageError("give either --artifacts, or --run-id and --repo")
     plan = options.load(manifest)
-    selected = {case.id for case in plan.select(filters)}
-    skipped = {case.id: "left out by the filter" for case in plan.cases if case.id not in selected}
-    why = "a pull request from a fork gets no secrets and no self-hosted runner"
-    skipped |= {case.id: why for case in plan.cases if case.suite in untrusted.split()}
-    report = judge_run(plan, artifacts or (str(repo), run_id or 0), skipped)
-    write_reports(report, out)
+    report = report_on(plan, artifacts or (str(repo), run_id or 0), out, filters, history)
     if actions.active():
         write_step(report, out)
     if as_json:
@@ -72,8 +73,15 @@ def sitrep(
     sys.exit(report.total.failed)
 
 
-def judge_run(plan: Plan, source: Path | tuple[str, int], skipped: dict[str, str]) -> Report:
-    """`source` is a folder or archive, or a repository and a run id."""
+def report_on(
+    plan: Plan,
+    source: Path | tuple[str, int],
+    out: Path,
+    filters: Sequence[str],
+    history: Path | None,
+) -> Report:
+    """Judges and writes. `source` is a folder or archive, or a repository and a run id."""
+    selected = {case.id for case in plan.select(filters)}
     with TemporaryDirectory(prefix="perfmatrix-") as temporary:
         scratch, warnings = Path(temporary), []
         if not isinstance(source, Path):
@@ -83,29 +91,31 @@ def judge_run(plan: Plan, source: Path | tuple[str, int], skipped: dict[str, str
             warnings = download_run(GitHubApi.from_environment(), *source, plan, scratch / "run")
             source = scratch / "run"
         collection = collect(plan, source, scratch)
+        try:
+            sources = pinned_commits(plan)
+        except InputError as error:
+            sources = {}
+            warnings.append(f"the source pins are not recorded: {error.problems[0]}")
         collection.warnings += warnings
-        return build_report(plan, collection, skipped)
+        report = build_report(plan, collection, selected, _needs(), sources)
+    why_not = why_not_recorded(report)
+    record = None if why_not else Record.of(report.run, report.cases)
+    if history:
+        report = with_history(report, *read_history(history, plan.name))
+    write_reports(report, record, out)
+    if history and record:
+        add_record(history, plan.name, record)
+    elif history:
+        tell(f"This run does not enter the history: {why_not}.")
+    return report
 
 
-def print_report(report: Report) -> None:
-    total = report.total
-    print_table(case_table(total, times=("compile_time", "wall_time")))
-    for cause, cases in report.failures_by_cause().items():
-        diagnosis = cases[0].diagnosis
-        assert diagnosis
-        say(f"\n{cause} (at fault: {diagnosis.at_fault}). {diagnosis.hint}", bold=True)
-        for one in cases:
-            say(f"  {one.case.id}: {one.reason}\n    {report.rerun_command(one.case)}")
-    if regressed := report.with_status("regressed"):
-        say("\nregressed", bold=True)
-        for one in regressed:
-            say(f"  {one.case.id}: {one.reason}\n    {report.rerun_command(one.case)}")
-    notes = [
-        f"{one.name}: {'failed' if one.failed else 'passed'}. {one.summary}"
-        for one in report.others
-    ]
-    notes += [f"{one.case.id}: {text}" for one, text in report.remarks()]
-    if notes := [*notes, *report.warnings]:
-        say("\nnotes", bold=True)
-        say("\n".join(f"  {note}" for note in notes))
-    say(f"\n{total.summary}", bold=True, fg="red" if total.failed else "green")
+def _needs() -> Needs | None:
+    """Set by the report job of a generated workflow, and by nothing else."""
+    lines, selected, untrusted = (
+        os.environ.get(f"PERFMATRIX_{name}") for name in ("JOBS", "SELECTED", "UNTRUSTED")
+    )
+    if not (lines or untrusted):
+        return None
+    results = {job: tuple(rest) for job, *rest in map(str.split, (lines or "").splitlines())}
+    return Needs(results, json.loads(selected) if selected else None, (untrusted or "").split())

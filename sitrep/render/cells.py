@@ -2,7 +2,7 @@
 
 from perfmatrix.sitrep.gates import Verdict
 from perfmatrix.sitrep.judge import Judged
-from perfmatrix.sitrep.report import Tally
+from perfmatrix.sitrep.report import Report, Tally
 from perfmatrix.units import format_duration, format_value
 
 _TIMES = {
@@ -14,9 +14,12 @@ _TIMES = {
 }
 
 
-def status_text(judged: Judged) -> str:
+def status_text(report: Report, judged: Judged) -> str:
     remarks = [judged.diagnosis.cause] if judged.diagnosis else []
-    remarks += ["known"] * judged.known + ["recovered"] * judged.recovered
+    remarks += ["known failure"] * judged.known + ["recovered"] * judged.recovered
+    if past := report.past(judged.case):
+        since = f" since {past.since.date[:10]}" if past.since and past.state == "known" else ""
+        remarks += [f"{past.state}{since}"] * bool(past.state) + ["flaky"] * past.flaky
     if judged.result and len(judged.result.attempts) > 1:
         remarks.append(f"attempt {len(judged.result.attempts)}")
     return f"{judged.status} ({', '.join(remarks)})" if remarks else judged.status
@@ -36,11 +39,13 @@ def metric_text(verdict: Verdict) -> str:
     return f"{text} {verdict.name}" if verdict.name in ("regressed", "improved") else text
 
 
-def case_table(tally: Tally, times: tuple[str, ...] = tuple(_TIMES)) -> list[list[str]]:
+def case_table(
+    report: Report, tally: Tally, times: tuple[str, ...] = tuple(_TIMES)
+) -> list[list[str]]:
     """A heading row and a row for each case, without the columns that no case fills."""
     rows = []
     for one in tally.cases:
-        row = {"case": one.case.id, "status": status_text(one)}
+        row = {"case": one.case.id, "status": status_text(report, one)}
         row |= {name: metric_text(verdict) for name, verdict in one.verdicts.items()}
         rate = one.measurement.throughput
         if rate and rate.value is not None and one.finished_well:

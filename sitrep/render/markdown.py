@@ -2,10 +2,18 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from urllib.parse import quote
 
 from perfmatrix.actions import disarm
 from perfmatrix.sitrep.judge import Judged
 from perfmatrix.sitrep.render.cells import case_table
+from perfmatrix.sitrep.render.news import (
+    noise_table,
+    scaling_table,
+    shift_heading,
+    shift_lines,
+    warning_signs,
+)
 from perfmatrix.sitrep.report import Report
 from perfmatrix.text import markdown_table, markdown_text, printable
 from perfmatrix.units import count
@@ -13,19 +21,58 @@ from perfmatrix.units import count
 _CUT = "\n\nThe rest does not fit here. It is in `report.md`, in the report's artifact.\n"
 
 
-def markdown(report: Report, max_bytes: int | None = None) -> str:
-    """A report that is too long loses whole parts from its end."""
-    parts = [disarm(part) for part in _parts(report)]
-    room = (max_bytes or 0) - len(_CUT)
-    for number, part in enumerate(parts if max_bytes else ()):
-        if (room := room - len(part.encode()) - 2) < 0:
-            return "\n\n".join(parts[:number]) + _CUT
-    return "\n\n".join(parts) + "\n"
+def markdown(report: Report) -> str:
+    return disarm("\n\n".join(_parts(report))) + "\n"
+
+
+def cut_to(text: str, max_bytes: int) -> str:
+    """As many whole lines as fit, without half a code block."""
+    if len(text.encode(errors="replace")) <= max_bytes:
+        return text
+    room = text.encode(errors="replace")[: max_bytes - len(_CUT)].decode(errors="ignore")
+    lines, fence, whole = room.split("\n")[:-1], "", 0
+    for number, line in enumerate(lines, 1):
+        if fence:
+            fence = "" if line == fence else fence
+        elif opening := re.match("```+", line):
+            fence = opening[0]
+        whole = whole if fence else number
+    return "\n".join(lines[:whole]) + _CUT
 
 
 def _parts(report: Report) -> Iterator[str]:
-    total = report.total
+    total, run = report.total, report.run
     yield f"# {'❌' if total.failed else '✅'} {markdown_text(total.summary)}"
+    link = f"[{run.id}](<{quote(run.url, safe=':/')}>)" if run.url else run.id
+    commit = f", commit {markdown_text(run.commit[:12])}" if run.commit else ""
+    yield f"Run {link}, attempt {run.attempt}, {run.date[:10]}{commit}"
+    yield from _attention(report)
+    if report.others:
+        yield "## Other jobs"
+        rows = [[one.name, one.status, one.summary] for one in report.others]
+        yield markdown_table([["job", "status", "summary"], *rows])
+    for shift in report.history.recent_shifts if report.history else ():
+        yield f"## {markdown_text(shift_heading(shift))}"
+        yield _bullets(shift_lines(shift))
+    notes = warning_signs(report.history) if report.history else []
+    notes += [f"{one.case.id}: {text}" for one, text in report.remarks()]
+    if notes := [*notes, *report.warnings]:
+        yield "## Notes"
+        yield _bullets(notes)
+    for name, tally in report.suites.items():
+        yield f"## {markdown_text(tally.summary)}"
+        if reasons := dict.fromkeys(one.reason for one in tally.cases if one.status == "skipped"):
+            yield f"Skipped: {markdown_text('; '.join(reasons))}."
+        yield markdown_table(case_table(report, tally))
+        if name in report.scaling:
+            yield "### Scaling"
+            yield markdown_table(scaling_table(report.scaling[name]))
+    if report.history and (rows := noise_table(report.history)):
+        yield "## Noise"
+        yield markdown_table(rows)
+
+
+def _attention(report: Report) -> Iterator[str]:
     for cause, cases in report.failures_by_cause().items():
         diagnosis = cases[0].diagnosis
         assert diagnosis
@@ -46,27 +93,16 @@ def _parts(report: Report) -> Iterator[str]:
         yield f"## Missing ({count(len(missing), 'case')})"
         yield "These were planned, and left no result."
         yield from _in_parts([report.rerun_command(one.case) for one in missing])
-    if report.others:
-        yield "## Other jobs"
-        rows = [
-            [one.name, "failed" if one.failed else "passed", one.summary] for one in report.others
-        ]
-        yield markdown_table([["job", "status", "summary"], *rows])
-    notes = [
-        f"**{markdown_text(one.case.id)}**: {markdown_text(text)}" for one, text in report.remarks()
-    ]
-    if notes := notes + [markdown_text(warning) for warning in report.warnings]:
-        yield "## Notes"
-        yield "\n".join(f"- {note}" for note in notes)
-    for tally in report.suites.values():
-        yield f"## {markdown_text(tally.summary)}"
-        if reasons := dict.fromkeys(one.reason for one in tally.cases if one.status == "skipped"):
-            yield f"Skipped: {markdown_text('; '.join(reasons))}."
-        yield markdown_table(case_table(tally))
+
+
+def _bullets(lines: Sequence[str]) -> str:
+    return "\n".join(f"- {markdown_text(line)}" for line in lines)
 
 
 def _entry(report: Report, judged: Judged) -> str:
-    heading = f"**{markdown_text(judged.case.id)}**: {markdown_text(judged.reason)}"
+    past = report.past(judged.case)
+    age = "" if not past else f"Known since {past.since.label}. " if past.since else "New. "
+    heading = f"**{markdown_text(judged.case.id)}**: {markdown_text(age + judged.reason)}"
     context = judged.diagnosis.context if judged.diagnosis else ()
     blocks = [_fenced(context, "text")] if context else []
     return "\n\n".join([heading, *blocks, _fenced([report.rerun_command(judged.case)], "sh")])

@@ -1,0 +1,117 @@
+"""Steps of a generated workflow. They are not public: a workflow is made by the release it runs."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+from datetime import UTC, datetime
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import click
+
+from perfmatrix import actions
+from perfmatrix.cli import options
+from perfmatrix.cli.output import say
+from perfmatrix.cluster import lookups_in
+from perfmatrix.generator.jobs import selected_jobs
+from perfmatrix.generator.overrides import image_overrides
+from perfmatrix.launcher.settings import require, resolve
+from perfmatrix.launcher.tensorboard import copy_events
+from perfmatrix.sitrep.collect import collect
+from perfmatrix.sitrep.github import GitHubApi
+from perfmatrix.sitrep.publish import taggings, update_comment, update_gist
+from perfmatrix.text import markdown_text
+from perfmatrix.units import count
+
+TAG_TIMEOUT_S = 600
+
+
+@click.group(hidden=True)
+def step() -> None:
+    """Steps of a generated workflow."""
+
+
+@step.command()
+@options.manifest
+@options.cases
+@options.images
+def select(manifest: Path, filters: tuple[str, ...], images: tuple[str, ...]) -> None:
+    """Tell the later jobs which of them this run needs."""
+    plan = options.load(manifest)
+    cases, overridden = plan.select(filters), image_overrides(plan, images)
+    suites = list(dict.fromkeys(case.suite for case in cases))
+    partial = len(cases) < len(plan.cases) or bool(overridden)
+    jobs = selected_jobs(plan, (one for one in suites if one not in overridden), partial)
+    chosen = {"cases": [case.id for case in cases], "suites": suites, "jobs": jobs}
+    date = datetime.now(UTC).date().isoformat()
+    actions.set_outputs({name: json.dumps(ids) for name, ids in chosen.items()} | {"date": date})
+    say("\n".join([*jobs, *chosen["cases"]]))
+
+
+@step.command()
+@options.manifest
+@options.report
+def publish(manifest: Path, report: Path) -> None:
+    """Join the architectures of each image that may be published, and tag it."""
+    plan = options.load(manifest)
+    failed = False
+    for one in taggings(plan, options.read_sitrep(report, plan)):
+        outcome = f"held back, because {one.why_not}"
+        if one.argv:
+            say(shlex.join(one.argv))
+            code = subprocess.run(one.argv, timeout=TAG_TIMEOUT_S).returncode
+            outcome, failed = (
+                "could not be published" if code else "published",
+                failed or bool(code),
+            )
+        say(f"{one.image}: {outcome}")
+        actions.add_summary(f"- {markdown_text(f'{one.image}: {outcome}')}\n")
+    sys.exit(3 if failed else 0)
+
+
+@step.command()
+@options.manifest
+@options.report
+def gist(manifest: Path, report: Path) -> None:
+    """Write the badges to the gist."""
+    plan = options.load(manifest)
+    assert plan.pipeline.gist
+    target, token = plan.pipeline.gist.id, plan.pipeline.gist.token
+    require(lookups_in([target, token]))
+    api = GitHubApi.from_environment(resolve(token))
+    say(update_gist(api, resolve(target).strip(), report, options.read_sitrep(report, plan)))
+
+
+@step.command()
+@options.manifest
+@options.report
+@click.option("--pull-request", "number", type=int, required=True)
+@click.option("--repo", envvar="GITHUB_REPOSITORY", required=True)
+def comment(manifest: Path, report: Path, number: int, repo: str) -> None:
+    """Write the report into this workflow's one comment on a pull request."""
+    plan = options.load(manifest)
+    text = options.read_sitrep(report, plan)["full_result_markdown"]
+    say(update_comment(GitHubApi.from_environment(), repo, number, plan.name, text))
+
+
+@step.command()
+@options.manifest
+@click.option("--artifacts", type=options.FOLDER, required=True)
+def tensorboard(manifest: Path, artifacts: Path) -> None:
+    """Copy each case's event files to the TensorBoard server, and link to them."""
+    plan = options.load(manifest)
+    board = plan.pipeline.tensorboard
+    assert board
+    require(lookups_in(board.ssh.settings()))
+    run = f"{plan.name}-{os.environ['GITHUB_RUN_ID']}"
+    with TemporaryDirectory(prefix="perfmatrix-") as scratch:
+        found = collect(plan, artifacts, Path(scratch)).cases
+        copied = copy_events(
+            board, {f"{run}/{case}": one.folder.output for case, one in found.items()}
+        )
+    say(f"copied {count(copied, 'event file')}")
+    if copied:
+        link = f"{board.url.rstrip('/')}/#scalars&regexInput={run}/"
+        actions.add_summary(f"[This run in TensorBoard](<{link}>)\n")

@@ -1,0 +1,78 @@
+"""Takes a finished report further: to a gist, to a pull request, and into image tags."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from perfmatrix.files import to_json
+from perfmatrix.plan import Plan
+from perfmatrix.sitrep.github import GitHubApi
+from perfmatrix.sitrep.render.markdown import cut_to
+
+MAX_COMMENT_BYTES = 65_000  # GitHub allows 65,536 characters
+
+
+@dataclass(frozen=True, slots=True)
+class Tagging:
+    image: str
+    argv: list[str]  # empty if it is held back
+    why_not: str = ""
+
+
+def taggings(plan: Plan, sitrep: Mapping[str, Any]) -> Iterator[Tagging]:
+    built = {job["id"]: job["image"] for job in sitrep["other_jobs"] if job["status"] == "passed"}
+    for one in plan.pipeline.publications:
+        suites = [name for name, suite in plan.suites.items() if suite.build in one.builds]
+        failed = [name for name in suites if sitrep["suites"][name]["outcome"] != "success"]
+        if unbuilt := [build.architecture for build in one.builds if not built.get(build.id)]:
+            yield Tagging(one.image, [], f"it was not built for {' or '.join(unbuilt)}")
+        elif failed and one.needs_passing_suites:
+            yield Tagging(one.image, [], f"{' and '.join(failed)} did not pass")
+        else:
+            tags = ("latest", f"nightly-{sitrep['run']['date'][:10]}")
+            flags = [word for tag in tags for word in ("--tag", f"{one.repository}:{tag}")]
+            sources = [built[build.id] for build in one.builds]
+            yield Tagging(one.image, ["docker", "buildx", "imagetools", "create", *flags, *sources])
+
+
+def update_gist(api: GitHubApi, gist: str, report: Path, sitrep: Mapping[str, Any]) -> str:
+    """Changes only this workflow's files. A badge can hold no date, so a file beside them does."""
+    name, run = sitrep["name"], sitrep["run"]
+    stamp = f"{name}-run.json"
+    there = api.request("GET", f"/gists/{gist}").json()["files"].get(stamp)
+    try:
+        last = json.loads(there["content"])
+        if (int(last["id"]), last["attempt"]) > (int(run["id"]), run["attempt"]):
+            return f"the gist keeps the badges of the later run {last['id']}"
+    except (TypeError, ValueError, KeyError):
+        pass  # there is no stamp yet, or someone has edited it
+    badges = {
+        f"{name}-{path.name}": path.read_text("utf-8")
+        for path in sorted(report.glob("badge-*.json"))
+    }
+    about = {key: run[key] for key in ("id", "attempt", "date", "commit", "url")}
+    files = badges | {stamp: to_json({"version": 1, **about, "badges": list(badges)})}
+    api.request(
+        "PATCH",
+        f"/gists/{gist}",
+        json={"files": {key: {"content": text} for key, text in files.items()}},
+    )
+    return f"wrote {len(badges)} badges to the gist"
+
+
+def update_comment(api: GitHubApi, repository: str, number: int, name: str, report: str) -> str:
+    marker = f"<!-- perfmatrix: {name} -->\n"
+    # A log that names @someone must not notify them.
+    body = {
+        "body": marker + cut_to(report.replace("@", "@\u200b"), MAX_COMMENT_BYTES - len(marker))
+    }
+    comments = f"/repos/{repository}/issues/{number}/comments"
+    for comment in (one for page in api.pages(comments) for one in page):
+        # Anyone can write the marker, but not as a bot.
+        if comment["body"].startswith(marker) and (comment["user"] or {}).get("type") == "Bot":
+            api.request("PATCH", f"/repos/{repository}/issues/comments/{comment['id']}", json=body)
+            return "updated the comment"
+    api.request("POST", comments, json=body)
+    return "wrote a comment"
