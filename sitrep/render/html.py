@@ -1,7 +1,64 @@
 """report.html: one page that needs nothing from the network."""
 
+import base64
+import hashlib
+import json
+import math
+from importlib.resources import files
+from typing import Any
+
+from jinja2 import Environment, StrictUndefined
+from markupsafe import Markup
+
+from perfmatrix.sitrep.render.page_data import script_data
+from perfmatrix.sitrep.render.page_text import page_text
 from perfmatrix.sitrep.report import Report
+from perfmatrix.text import printable
+
+_STYLES = ("uPlot.min.css", "page.css")
+_SCRIPTS = ("uPlot.iife.min.js", "dom.js", "chart.js", "grid.js", "table.js", "case.js", "main.js")
 
 
 def html_page(report: Report) -> str:
-    return ""
+    style = "\n".join(map(_asset, _STYLES))
+    # Every page is a copy of uPlot, and its licence asks for the notice in each.
+    script = "\n".join([f"/*\n{_asset('uPlot.LICENSE')}*/", *map(_asset, _SCRIPTS)])
+    data = json.dumps(_plain(script_data(report)), separators=(",", ":"), allow_nan=False)
+    environment = Environment(
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        optimized=False,  # it is rendered once, so folding constants costs more than it saves
+    )
+    return environment.from_string(_asset("page.html.j2")).render(
+        _plain(page_text(report)),
+        style=Markup(style),
+        script=Markup(script),
+        style_hash=_digest(style),
+        script_hash=_digest(script),
+        # Inside a script element, `</script` and `<!--` are markup even within a string.
+        data=Markup(data.replace("<", "\\u003c")),
+    )
+
+
+def _asset(name: str) -> str:
+    return (files("perfmatrix.templates") / "report" / name).read_text("utf-8")
+
+
+def _digest(text: str) -> str:
+    return "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
+
+
+def _plain(value: Any) -> Any:
+    """With text that is safe to show, short numbers, and None for those that are not finite."""
+    if isinstance(value, float):
+        return float(f"{value:.6g}") if math.isfinite(value) else None
+    if isinstance(value, str):
+        return value if value.isprintable() else printable(value)
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value

@@ -1,0 +1,232 @@
+"""What the scripts of report.html draw: the grid, the charts, and each case in full.
+
+A chart is `x`, a list of `lines` and some optional marks; templates/report/chart.js lists them.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from perfmatrix.result import Attempt
+from perfmatrix.sitrep.across import Scaling
+from perfmatrix.sitrep.gates import Verdict
+from perfmatrix.sitrep.history.trends import Trend
+from perfmatrix.sitrep.judge import STATUSES, Judged
+from perfmatrix.sitrep.measure import Reading
+from perfmatrix.sitrep.render.cells import metric_text, status_text
+from perfmatrix.sitrep.render.page_text import View, case_link, run_view, shift_view
+from perfmatrix.sitrep.report import Report
+from perfmatrix.sitrep.sources import Point
+from perfmatrix.units import count, format_duration, format_value
+
+# About a point for each pixel of a chart.
+MAX_POINTS = 500
+
+
+def script_data(report: Report) -> View:
+    history = report.history
+    runs = [night.run for night in history.nights] if history else [report.run]
+    return {
+        "version": 1,
+        "statuses": STATUSES,
+        "nights": [run_view(run) for run in runs],
+        "shifts": [shift_view(one) for one in history.shifts] if history else [],
+        "cases": [_case(report, one) for one in report.cases],
+        "scaling": [_scaling_charts(one) for one in report.scaling.values()],
+    }
+
+
+def thin(points: Sequence[Point]) -> Sequence[Point]:
+    """Keeps both ends and the extremes of each stretch, so that a spike or a NaN still shows."""
+    if len(points) <= MAX_POINTS:
+        return points
+    size = math.ceil(2 * len(points) / MAX_POINTS)
+    kept = {0, len(points) - 1}
+    for start in range(0, len(points), size):
+        values = [math.inf if math.isnan(one) else one for _, one in points[start : start + size]]
+        kept |= {start + values.index(min(values)), start + values.index(max(values))}
+    return [points[index] for index in sorted(kept)]
+
+
+def _case(report: Report, judged: Judged) -> View:
+    case, diagnosis, past = judged.case, judged.diagnosis, report.past(judged.case)
+    trends = past.trends if past else {}
+    attempts = judged.result.attempts if judged.result else ()
+    metrics = [
+        _metric(judged, name, verdict, trends.get(name))
+        for name, verdict in judged.verdicts.items()
+    ]
+    return {
+        "id": case.id,
+        "link": case_link(case.id),
+        "status": judged.status,
+        "statusText": status_text(report, judged),
+        "reason": judged.reason,
+        "hint": diagnosis and f"At fault: {diagnosis.at_fault}. {diagnosis.hint}",
+        "log": diagnosis and "\n".join(diagnosis.context),
+        "logLine": diagnosis and diagnosis.line,
+        "notes": [one for one in judged.notes if one != judged.reason],
+        "rerun": report.rerun_command(case),
+        "facts": [(name, text) for name, text in _facts(judged) if text],
+        "attempts": [_attempt(number, one) for number, one in enumerate(attempts, 1)],
+        "metrics": [one for one in metrics if one["value"] or one["trend"] or one["curve"]],
+        **_nights(report, judged),
+    }
+
+
+def _nights(report: Report, judged: Judged) -> View:
+    """One character a night, which is an index into STATUSES or a space, keeps a year small."""
+    codes = {status: str(index) for index, status in enumerate(map(str, STATUSES))}
+    if not report.history:
+        return {"nights": codes[judged.status], "causes": {}, "moves": {}}
+    *entries, _ = [night.cases.get(judged.case.id) for night in report.history.nights]
+    causes = {night: one.cause for night, one in enumerate(entries) if one and one.cause}
+    if judged.diagnosis:
+        causes[len(entries)] = judged.diagnosis.cause
+    moves: dict[int, list[str]] = {}
+    past = report.past(judged.case)
+    for trend in past.trends.values() if past else ():
+        for change in trend.changes:
+            way = "worse" if trend.is_worse(change.percent) else "better"
+            text = f"{trend.metric} {change.percent:+.1f}%, {way}"
+            moves.setdefault(change.index, []).append(text)
+    earlier = "".join(codes[one.status] if one else " " for one in entries)
+    return {"nights": earlier + codes[judged.status], "causes": causes, "moves": moves}
+
+
+def _facts(judged: Judged) -> Iterator[tuple[str, str | None]]:
+    shape, result, rate = judged.case.shape, judged.result, judged.measurement.throughput
+    yield "mesh", str(shape.mesh)
+    yield "size", f"{count(shape.gpus, 'GPU')} on {count(shape.nodes, 'node')}"
+    yield "hardware", result.final.hardware if result else None
+    if rate and rate.value is not None and judged.finished_well:
+        yield "throughput", format_value(rate.value, rate.metric.unit)
+    for name, seconds in judged.measurement.times.items():
+        yield name.replace("_", " "), format_duration(seconds)
+    yield "image", (result and result.image) or judged.case.image
+    yield "known failure", judged.case.known_failure
+
+
+def _attempt(number: int, attempt: Attempt) -> list[str]:
+    wall = "" if attempt.wall_s is None else format_duration(attempt.wall_s)
+    why = ": ".join(filter(None, (attempt.cause, attempt.detail)))
+    return [str(number), attempt.state, attempt.job_id or "", ", ".join(attempt.nodes), wall, why]
+
+
+def _metric(judged: Judged, name: str, verdict: Verdict, trend: Trend | None) -> View:
+    unit, facts = verdict.reading.metric.unit, []
+    if verdict.baseline is not None:
+        facts += [("baseline", format_value(verdict.baseline, unit))]
+        facts += [("tolerance", f"{verdict.reading.metric.tolerance * 100:g}%")]
+    if trend and (noise := trend.sensitivity):
+        facts += [
+            ("noise", f"{noise.noise:.2%}"),
+            ("smallest detectable change", f"{noise.detectable:.1%}"),
+            ("suggested tolerance", f"{noise.tolerance:.1%}"),
+        ]
+    if trend and trend.drift is not None:
+        facts += [("drift", f"{trend.drift:+.1f}% off the baseline")]
+    if trend and trend.suspect is not None:
+        facts += [("suspect", f"{trend.suspect:+.1f}% in this run alone")]
+    step_time = judged.verdicts.get("step_time")
+    return {
+        "name": name,
+        "value": metric_text(verdict),
+        "verdict": verdict.name,
+        "facts": facts,
+        "trend": _trend_chart(trend, verdict) if trend else None,
+        "curve": _curve_chart(verdict, step_time.reading if step_time else None),
+    }
+
+
+def _trend_chart(trend: Trend, verdict: Verdict) -> View | None:
+    known = [one for one in trend.values if math.isfinite(one)]
+    if len(known) < 2:
+        return None
+    metric, changes = verdict.reading.metric, trend.changes
+    lines: list[View] = [{"label": trend.metric, "style": "main", "y": list(trend.values)}]
+    if changes:
+        edges = [0, *(one.index for one in changes), len(trend.values)]
+        levels = [changes[0].before, *(one.after for one in changes)]
+        spans = zip(levels, pairwise(edges), strict=True)
+        by_night = [level for level, (start, end) in spans for _ in range(start, end)]
+        lines.append({"label": "level", "style": "level", "y": by_night})
+    if (baseline := verdict.baseline) is not None and trend.unit == metric.unit:
+        allowed = metric.tolerance * abs(baseline) + metric.floor
+        limit = baseline + (allowed if metric.better == "lower" else -allowed)
+        lines.append({"label": "baseline", "style": "baseline", "at": baseline})
+        lines.append({"label": "gate", "style": "gate", "at": limit})
+    return {
+        "title": f"By night; {trend.better} is better",
+        "axis": "night",
+        "lines": lines,
+        "marks": [(one.index, f"{one.percent:+.1f}%") for one in changes],
+        **_shown_in(trend.unit, known[-1]),
+    }
+
+
+def _curve_chart(verdict: Verdict, step_time: Reading | None) -> View | None:
+    reading, metric = verdict.reading, verdict.reading.metric
+    points = reading.points
+    if len(points) < 2 or not reading.series or not any(math.isfinite(one) for _, one in points):
+        return None
+    steps, values = zip(*thin(points), strict=True)
+    lines: list[View] = [{"label": metric.name, "style": "main", "x": steps, "y": values}]
+    if verdict.baseline_curve:
+        at, theirs = zip(*thin(verdict.baseline_curve), strict=True)
+        lines.append({"label": "baseline", "style": "baseline", "x": at, "y": theirs})
+    elif verdict.baseline is not None and metric.summary in ("steady", "median", "mean"):
+        lines.append({"label": "baseline", "style": "baseline", "at": verdict.baseline})
+    notes = []
+    if reading.warmup:
+        peak = format_value(max(one for _, one in points[: reading.warmup]), metric.unit)
+        notes.append(
+            f"The value leaves out {count(reading.warmup, 'point')} of warm-up, up to {peak}."
+        )
+    if bad := [step for step, one in points if not math.isfinite(one)]:
+        notes.append(f"Not finite at {count(len(bad), 'point')}, first at {bad[0]}.")
+    if len(steps) < len(points):
+        notes.append(f"Thinned from {len(points):,} points, keeping the extremes.")
+    # A loss has no warm-up of its own, and is shown with that of the steps.
+    paced = reading.series.numbered and step_time and step_time.series and step_time.series.numbered
+    warming = step_time if paced and step_time and not reading.warmup else reading
+    return {
+        "title": "Within this run",
+        "axis": "step" if reading.series.numbered else "point",
+        "lines": lines,
+        "warmupEnd": warming.points[warming.warmup][0] if warming.warmup else None,
+        "fitAfterWarmup": bool(reading.warmup),
+        "marks": [(step, "not finite") for step in bad[:1]],
+        "note": " ".join(notes),
+        **_shown_in(metric.unit, points[-1][1]),
+    }
+
+
+def _shown_in(unit: str, typical: float) -> View:
+    """As `format_value` would write it."""
+    return {"unit": "ms", "scale": 1000} if unit == "s" and 0 < typical < 1 else {"unit": unit}
+
+
+def _scaling_charts(scaling: Scaling) -> list[View]:
+    sizes = sorted({one.gpus for one in scaling.cases})
+    fastest = [one for one in scaling.cases if one.fastest]
+    slower = [one for one in scaling.cases if not one.fastest]
+    reference = scaling.reference.case.shape.gpus
+
+    def chart(title: str, field: str, ideal: list[float]) -> View:
+        best = [getattr(one, field) for one in fastest]
+        return {
+            "title": title,
+            "axis": "GPUs",
+            "lines": [
+                {"label": "fastest mesh", "style": "main", "x": sizes, "y": best},
+                {"label": "ideal", "style": "baseline", "x": sizes, "y": ideal},
+            ],
+            "dots": [(one.gpus, getattr(one, field)) for one in slower],
+            "fromZero": True,
+        }
+
+    return [
+        chart("Speed-up", "speedup", [one / reference for one in sizes]) | {"unit": "x"},
+        chart("Efficiency", "efficiency", [1.0] * len(sizes)) | {"unit": "%", "scale": 100},
+    ]
