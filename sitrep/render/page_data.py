@@ -223,10 +223,12 @@ def _scaling_charts(scaling: Scaling) -> list[View]:
                 {"label": "ideal", "style": "baseline", "x": sizes, "y": ideal},
             ],
             "dots": [(one.gpus, getattr(one, field)) for one in slower],
-            "fromZero": True,
+            "names": [one.judged.case.name for one in fastest],
         }
 
+    speedup = chart("Speed-up", "speedup", [one / reference for one in sizes])
+    efficiency = chart("Efficiency", "efficiency", [1.0] * len(sizes))
     return [
-        chart("Speed-up", "speedup", [one / reference for one in sizes]) | {"unit": "x"},
-        chart("Efficiency", "efficiency", [1.0] * len(sizes)) | {"unit": "%", "scale": 100},
+        speedup | {"unit": "x", "logarithmic": True},
+        efficiency | {"unit": "%", "scale": 100, "fromZero": True},
     ]

@@ -1,5 +1,6 @@
 """The part of report.html that reads without scripts: the verdict, the news and the tables."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import quote
@@ -9,7 +10,7 @@ from perfmatrix.sitrep.history.records import Run
 from perfmatrix.sitrep.history.trends import RECENT_RUNS, Shift
 from perfmatrix.sitrep.judge import STATUSES, Judged
 from perfmatrix.sitrep.render.cells import status_text
-from perfmatrix.sitrep.render.news import scaling_table, shift_heading, shift_lines, warning_signs
+from perfmatrix.sitrep.render.news import scaling_table, shift_lines, warning_signs
 from perfmatrix.sitrep.report import Report
 from perfmatrix.units import count, format_duration, format_value
 
@@ -55,18 +56,26 @@ def run_view(run: Run) -> View:
 
 def shift_view(shift: Shift) -> View:
     lines, moved = shift_lines(shift), len(shift.moves)
+    differences = [(name, *_brief(*pair)) for name, pair in shift.differences().items()]
     worse = any(trend.is_worse(change.percent) for trend, change in shift.moves)
     return {
-        "heading": shift_heading(shift),
         "way": "worse" if worse else "better",
         "moves": [
             _line(trend.case, line.removeprefix(trend.case))
             for (trend, _), line in zip(shift.moves, lines[:moved], strict=True)
         ],
-        "differences": lines[moved:],
+        "differences": differences,
+        "remark": "" if differences else lines[-1].capitalize() + ".",
         "last_good": run_view(shift.last_good.run),
         "first_bad": run_view(shift.first_bad.run),
     }
+
+
+def _brief(was: str, now: str) -> list[str]:
+    """With short hashes, and without the name of an image that only its digest tells apart."""
+    same_name = "@" in was and was.rpartition("@")[0] == now.rpartition("@")[0]
+    pair = [one.rpartition("@")[2] if same_name else one for one in (was, now)]
+    return [re.sub(r"\b([0-9a-f]{12})[0-9a-f]{28,}\b", r"\1", one) for one in pair]
 
 
 def _verdict(report: Report) -> View:
@@ -101,7 +110,14 @@ def _groups(report: Report) -> Iterator[View]:
             yield _group(report, status, title, hint, cases)
     if jobs := [one for one in report.others if one.failed]:
         entries: list[View] = [
-            {"name": one.name, "link": None, "tags": [], "reason": one.summary, "rerun": None}
+            {
+                "name": one.name,
+                "link": "",
+                "tags": [],
+                "reason": one.summary,
+                "log": "",
+                "rerun": "",
+            }
             for one in jobs
         ]
         size = count(len(jobs), "job")

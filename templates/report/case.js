@@ -9,24 +9,27 @@ function section(title, ...children) {
   return el("section", {}, el("h3", {}, title), ...children);
 }
 
-function attemptsTable(attempts) {
+function textTable(kind, heading, rows) {
   const row = (tag, cells) => el("tr", {}, cells.map((text) => el(tag, {}, text)));
-  const head = el("thead", {}, row("th", ["attempt", "state", "job", "nodes", "wall", "detail"]));
-  const table = el("table", {}, head, el("tbody", {}, attempts.map((one) => row("td", one))));
+  return el("table", { class: kind }, el("thead", {}, row("th", heading)), el("tbody", {}, rows.map((one) => row("td", one))));
+}
+
+function attemptsTable(attempts) {
+  const table = textTable("attempts", ["attempt", "state", "job", "nodes", "wall", "detail"], attempts);
   return el("div", { class: "scroll", tabindex: 0, role: "region", "aria-label": "Attempts" }, table);
 }
 
 function changesOf(one, shifts) {
-  return shifts.flatMap(({ moves, differences, first_bad: bad, last_good: good }) => {
+  return shifts.flatMap(({ moves, differences, remark, first_bad: bad, last_good: good }) => {
     const own = moves.filter((move) => move.name === one.id).map((move) => move.text.trim());
     if (!own.length) return [];
-    const when = ["First in ", runLink(bad), `. Last unchanged on ${good.date}, `, runLink(good), "."];
+    const when = ["First seen in ", runLink(bad), `. Last good on ${good.date}, `, runLink(good), "."];
     return el(
       "li",
       {},
       el("p", {}, el("b", {}, bad.date), ` ${own.join("; ")}`),
       el("p", { class: "quiet" }, when),
-      el("pre", { class: "differences" }, differences.join("\n")),
+      remark ? el("p", { class: "quiet" }, remark) : textTable("differences", ["what differed", "last good", "first changed"], differences),
     );
   });
 }
@@ -42,7 +45,7 @@ function caseBody(one, shifts) {
   return el(
     "div",
     { class: "body" },
-    one.reason && el("p", { class: "reason" }, one.reason),
+    one.reason && el("p", { class: one.log ? "evidence" : "" }, one.reason),
     one.hint && el("p", { class: "quiet" }, one.hint),
     one.notes.map((note) => el("p", { class: "quiet" }, note)),
     one.log && section(one.logLine ? `Log, around line ${one.logLine}` : "Log", el("pre", { class: "log" }, one.log)),

@@ -4,9 +4,10 @@
 //   marks      [x, label] for vertical rules
 //   dots       [x, y] for points that are on no line
 //   warmupEnd  the first x after the warm-up
-//   title, unit, scale, note, fromZero, fitAfterWarmup
+//   title, unit, scale, note, fromZero, fitAfterWarmup, logarithmic
+//   names      what the readout says at each x, beside the x itself
 
-const CHART_HEIGHT = 220;
+const CHART_HEIGHT = 240;
 const AXIS_FONT = "12px system-ui, sans-serif";
 // The dashes tell the lines apart where colour does not.
 const LINE_STYLES = {
@@ -43,8 +44,14 @@ function yRange(spec, [x, ...columns]) {
   const values = columns.flatMap((column) => column.filter((y, n) => y != null && x[n] >= from));
   values.push(...(spec.dots ?? []).map(([, y]) => y * (spec.scale ?? 1)));
   const [low, high] = [Math.min(...values), Math.max(...values)];
+  if (spec.logarithmic) return [low / 1.25, high * 1.25];
   const room = (high - low) * 0.12 || Math.abs(high) * 0.05 || 1;
   return [spec.fromZero ? 0 : Math.max(low - room, low < 0 ? -Infinity : 0), high + room];
+}
+
+function powersOfTwo(low, high) {
+  const [first, last] = [Math.ceil(Math.log2(low)), Math.floor(Math.log2(high))];
+  return Array.from({ length: last - first + 1 }, (_, n) => 2 ** (first + n));
 }
 
 function xAxis(spec, x, nights) {
@@ -136,13 +143,15 @@ function addChart(parent, spec, nights, subject) {
   function readOut(index) {
     current = index;
     const night = spec.axis === "night" && nights[index];
-    place.textContent = night ? [night.date, night.commit].filter(Boolean).join(" · ") : `${spec.axis}: ${x[index]}`;
+    const where = night ? [night.date, night.commit] : [`${spec.axis}: ${x[index]}`, spec.names?.[index]];
+    place.textContent = where.filter(Boolean).join(" · ");
     columns.forEach((column, n) => {
       values[n].textContent = column[index] == null ? "–" : withUnit(formatNumber(column[index]), spec.unit);
     });
   }
 
   const axis = { font: AXIS_FONT, stroke: () => colour("--quiet"), ticks: { show: false } };
+  const range = yRange(spec, data);
   const gpus = spec.axis === "GPUs";
   const plot = new uPlot(
     {
@@ -153,13 +162,14 @@ function addChart(parent, spec, nights, subject) {
       cursor: { y: false, points: { show: false }, drag: { x: !gpus } },
       scales: {
         x: gpus ? { time: false, distr: 3, log: 2, range: () => [x[0] / 1.25, x.at(-1) * 1.25] } : { time: false },
-        y: { range: yRange(spec, data) },
+        y: { range: () => range, ...(spec.logarithmic && { distr: 3, log: 2 }) },
       },
       axes: [
         { ...axis, size: 28, grid: { show: false }, ...xAxis(spec, x, nights) },
         {
           ...axis,
           grid: { stroke: () => colour("--line"), width: 1 },
+          ...(spec.logarithmic && { splits: () => powersOfTwo(...range), filter: (_, ticks) => ticks }),
           // A long unit would take the room of the plot, and the legend has it.
           values: (_, ticks) => ticks.map((y) => withUnit(formatNumber(y, 6), spec.unit.length > 3 ? "" : spec.unit)),
           size: (_, labels) => 14 + 7.5 * Math.max(3, ...(labels ?? []).map((one) => one.length)),

@@ -111,7 +111,7 @@ function setUpGrid(root, { cases, nights, statuses }) {
 
   function fit() {
     const width = readout.clientWidth;
-    const names = Math.min(width * 0.55, 16 + 8 * Math.max(...cases.map((one) => one.id.length)), 360);
+    const names = Math.min(width * 0.55, 16 + 7.5 * Math.max(...cases.map((one) => one.id.length)), 360);
     const fitting = clamp(Math.floor((width - names) / CELL_WIDTH), 1, nights.length);
     table.style.setProperty("--names", `${Math.floor(names) - 12}px`);
     if (fitting === span) return;
