@@ -1,20 +1,16 @@
 """One pass over a log: the lines that are evidence of failure, and what else it shows."""
 
 import re
-import tomllib
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property
-from importlib.resources import files
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import re2
-
 from perfmatrix.plan import Rule
 from perfmatrix.sitrep.logs import blocks, decode
+from perfmatrix.sitrep.rules import Meaning, built_in
 from perfmatrix.text import shorten
 
 MAX_LINE_CHARS = 400
@@ -23,7 +19,11 @@ CONTEXT_LINES = 3
 SURVIVED_AFTER = 3
 # A traceback that begins this far after the last failure is a new story.
 STALE_AFTER_LINES = 30
+# An exception that was announced as ignored comes within this many lines.
+_IGNORED_WITHIN_LINES = 100
+_TRACEBACK_BYTES = 2000
 _MAX_KEPT = 200
+_TIME_STAMP = re.compile(r"^\d{4}-\d\d-\d\dT[\d:.]+Z ")  # of a log saved from Actions
 
 
 @dataclass(slots=True)
@@ -33,6 +33,7 @@ class Finding:
     line: int
     text: str
     context: tuple[str, ...]
+    severity: str | None = None  # see rules.toml
     stale: bool = False  # the program went on, and failed again later
 
 
@@ -45,56 +46,10 @@ class Scan:
     trained: bool = False
 
 
-class _Rules:
-    """rules.toml. RE2 finds the lines worth a look, at the speed of grep and in linear time."""
-
-    def __init__(self) -> None:
-        self._data = tomllib.loads(files(__package__).joinpath("rules.toml").read_text("utf-8"))
-
-    @cached_property
-    def interesting(self) -> Any:
-        groups = [
-            *(rule["patterns"] for rule in self._data["rule"]),
-            *self._data["sightings"].values(),
-        ]
-        # Unanchored, so that a colour or a time stamp does not hide a line.
-        patterns = (
-            re.sub(r"(?<!\[)\^|\\s\*\$|\?P<\w+>", "", one) for group in groups for one in group
-        )
-        return _any_of(list(patterns))
-
-    @cached_property
-    def failures(self) -> list[tuple[Any, dict[str, Any]]]:
-        return [(_any_of(rule["patterns"]), rule) for rule in self._data["rule"]]
-
-    @cached_property
-    def sightings(self) -> list[tuple[str, re.Pattern[str]]]:
-        return [
-            (name, re.compile(one))
-            for name, group in self._data["sightings"].items()
-            for one in group
-        ]
-
-    @cache  # noqa: B019  (there is only ever one)
-    def named(self, name: str) -> Any:
-        return _any_of(self._data[name])
-
-
-_RULES = cache(_Rules)
-_TIME_STAMP = re.compile(r"^\d{4}-\d\d-\d\dT[\d:.]+Z ")  # of a log saved from Actions
-
-
-def _any_of(patterns: Sequence[str]) -> Any:
-    options = re2.Options()
-    options.encoding = re2.Options.Encoding.LATIN1  # any bytes at all
-    options.max_mem, options.never_capture = 32 << 20, True
-    return re2.compile(("(?m)" + "|".join(f"(?:{one})" for one in patterns)).encode(), options)
-
-
 def cpu_fallback(log: Path) -> Finding | None:
     before = 0
     for block in blocks(log):
-        if found := _RULES().named("cpu_fallback").search(block):
+        if found := built_in().cpu_fallback.search(block):
             line = before + block.count(b"\n", 0, found.start()) + 1
             start, end = _line_around(block, found.start())
             return _finding(Rule("gpu_driver", ""), "root", line, block, start, end)
@@ -106,20 +61,21 @@ def scan_log(log: Path, own_rules: Sequence[Rule] = ()) -> Scan:
     scanner = _Scanner(own_rules)
     for block in blocks(log):
         scanner.feed(block)
-    scanner.scan.findings += scanner.pending
+    scanner.keep_pending()
     return scanner.scan
 
 
 class _Scanner:
     def __init__(self, own_rules: Sequence[Rule]) -> None:
         self.scan = Scan()
-        self.pending: list[Finding] = []  # until the job either survives them or ends
+        self._pending: list[Finding] = []  # until the job either survives them or ends
         self._own = [(re.compile(rule.regex, re.MULTILINE), rule) for rule in own_rules]
         self._own_seen: set[Rule] = set()
         self._line = 1
         self._progress = 0
         self._last_failure = 0
-        self._ignoring = False
+        self._to_ignore = 0
+        self._ignore_until = 0
 
     def feed(self, block: bytes) -> None:
         self._apply_own_rules(block)
@@ -129,6 +85,10 @@ class _Scanner:
             self._look_at(block, start, end)
             at = end
         self._pass_over(block, at, len(block))
+
+    def keep_pending(self) -> None:
+        self.scan.findings += self._pending
+        self._pending = []
 
     def _apply_own_rules(self, block: bytes) -> None:
         wanted = [(pattern, rule) for pattern, rule in self._own if rule not in self._own_seen]
@@ -143,43 +103,53 @@ class _Scanner:
 
     def _pass_over(self, block: bytes, start: int, end: int) -> None:
         self._line += block.count(b"\n", start, end)
-        if self.pending or not self.scan.trained:
-            steps = _RULES().named("progress").finditer(block, start, end)
+        if self._pending or not self.scan.trained:
+            steps = built_in().progress.finditer(block, start, end)
             seen = len(list(islice(steps, SURVIVED_AFTER)))
             self.scan.trained |= bool(seen)
             self._progress += seen
             if self._progress >= SURVIVED_AFTER:
-                self.pending.clear()
+                self._pending = [one for one in self._pending if one.severity == "fatal"]
+                self.keep_pending()
+            elif self._moved_on():
+                self._pending = [one for one in self._pending if one.severity != "mild"]
+
+    def _moved_on(self) -> bool:
+        return self._line - self._last_failure > STALE_AFTER_LINES
 
     def _look_at(self, block: bytes, start: int, end: int) -> None:
         text = _TIME_STAMP.sub("", decode(block[start:end].rstrip(b"\r")))
-        for name, pattern in _RULES().sightings:
-            if found := pattern.search(text):
-                self._note(name, found.groupdict())
-        if not (rule := _classify(text.encode())):
+        for name, groups in built_in().sightings(text):
+            self._note(name, groups)
+        traceback = block[max(start - _TRACEBACK_BYTES, 0) : start].rpartition(b"Traceback (")[2]
+        if not (meaning := built_in().meaning(text, traceback)):
             return
-        if self._ignoring and rule["kind"] != "exit":
-            self._ignoring = False
+        announced = self._to_ignore and self._line <= self._ignore_until
+        if announced and not meaning.ends and meaning.severity != "fatal":
+            self._to_ignore -= 1
             return
         self._progress, self._last_failure = 0, self._line
-        if len(self.pending) + len(self.scan.findings) < _MAX_KEPT or self._is_new(rule):
-            evidence = Rule(rule["cause"], "")
-            self.pending.append(_finding(evidence, rule["kind"], self._line, block, start, end))
-        if rule["kind"] in ("exit", "scheduler"):
-            self.scan.findings += self.pending
-            self.pending = []
+        if len(self._pending) + len(self.scan.findings) < _MAX_KEPT or self._is_new(meaning):
+            finding = _finding(Rule(meaning.cause, ""), meaning.kind, self._line, block, start, end)
+            finding.severity = meaning.severity
+            self._pending.append(finding)
+        if meaning.ends:
+            self.keep_pending()
 
-    def _is_new(self, rule: dict[str, Any]) -> bool:
-        kept = (*self.pending, *self.scan.findings)
-        return all((one.rule.cause, one.kind) != (rule["cause"], rule["kind"]) for one in kept)
+    def _is_new(self, meaning: Meaning) -> bool:
+        kept = (*self._pending, *self.scan.findings)
+        return all((one.rule.cause, one.kind) != (meaning.cause, meaning.kind) for one in kept)
 
     def _note(self, name: str, groups: dict[str, Any]) -> None:
         if name == "ignored":
-            self._ignoring = True
+            self._to_ignore = self._to_ignore + 1 if self._line <= self._ignore_until else 1
+            self._ignore_until = self._line + _IGNORED_WITHIN_LINES
+        elif name == "recovery":
+            for finding in self._pending:
+                finding.severity = "mild"
         elif name == "traceback":
-            if self._line - self._last_failure > STALE_AFTER_LINES:
-                for finding in self.pending:
-                    finding.stale = True
+            for finding in self._pending:
+                finding.stale |= self._moved_on() or finding.severity == "mild"
         elif name == "exit":
             if len(self.scan.exits) < _MAX_KEPT:
                 code = int(groups["code"]) if groups.get("code") else None
@@ -193,26 +163,18 @@ class _Scanner:
 
 def _interesting_lines(block: bytes) -> Iterator[tuple[int, int]]:
     at = 0
-    while at < len(block) and (found := _RULES().interesting.search(block, at)):
+    while at < len(block) and (found := built_in().interesting.search(block, at)):
         start, end = _line_around(block, found.end() - 1)
         yield max(start, at), end
         at = end + 1
 
 
-def _classify(line: bytes) -> dict[str, Any] | None:
-    quiet = _RULES().named("quiet").search(line)
-    for pattern, rule in _RULES().failures:
-        if (
-            not quiet or rule.get("loud") or rule["kind"] in ("scheduler", "exit")
-        ) and pattern.search(line):
-            return rule
-    return None
-
-
 def _line_around(block: bytes, at: int) -> tuple[int, int]:
     """Of a very long line, only the part round `at`."""
     reach = 1 << 13
-    start = block.rfind(b"\n", max(at - reach, 0), at) + 1 or max(at - reach, 0)
+    start = block.rfind(b"\n", max(at - reach, 0), at) + 1
+    if not start and at > reach:
+        start = at - MAX_LINE_CHARS // 2
     end = block.find(b"\n", at, at + reach)
     return start, end if end >= 0 else min(at + reach, len(block))
 

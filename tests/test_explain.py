@@ -1,8 +1,11 @@
 """Causes. The lines are worded as the programs print them; the labels are model-labelled."""
 
+import re
+from pathlib import Path
+
 import pytest
 
-from perfmatrix.causes import CAUSES
+from perfmatrix.causes import CAUSES, Diagnosis
 from perfmatrix.sitrep import logs
 from tests.artifacts import artifact
 from tests.project import DATA
@@ -71,6 +74,35 @@ def test_real_crashes_get_their_cause_and_its_line(project, log):
         ),
         ("error", "2024-04-18T10:00:00.123Z \x1b[31mKeyError: 'x'\x1b[0m\r"),
         ("unknown", "run.sh: line 7: 4242 Killed                  python train.py"),
+        ("unknown", "run.sh: line 7: 4242 Killed python train.py"),
+        ("node_failure", "salloc: Prolog failure on node n1"),
+        ("scheduler", "srun: error: Task launch for StepId=7.0 failed on node n1: No such process"),
+        ("ssh", "Connection closed by 192.0.2.1 port 22"),
+        ("ssh", 'Load key "id": error in libcrypto'),
+        ("container", 'error: Warning: SPANK plugin "pyxis" option "container-image" not found'),
+        ("gpu_driver", "nvidia-container-cli: initialization error: nvml error: driver not loaded"),
+        ("gpu_driver", "RuntimeError: Unable to initialize backend 'cuda': INTERNAL: no luck"),
+        ("import", "RuntimeError: Unable to initialize backend 'cuda': Mismatched PJRT plugin"),
+        (
+            "host_oom",
+            "ERROR: Unexpected bus error. This might be caused by insufficient shared memory (shm).",
+        ),
+        ("disk", "OSError: [Errno 5] Input/output error"),
+        (
+            "mesh",
+            "AssertionError: Number of slices 1 does not match the product of the DCN parallelism 2",
+        ),
+        ("compile", "F0418 10:00:00.0 1 layout_assignment.cc:9] Check failed: ok"),
+        (
+            "compile",
+            "JaxRuntimeError: RESOURCE_EXHAUSTED: Shared memory size limit exceeded: requested 9",
+        ),
+        ("collective", "n1:1:2 [0] NCCL WARN NET/OFI Request 0x1 completed with error. RC: 5."),
+        ("collective", "RuntimeError: NCCL Error 2: run with NCCL_DEBUG=INFO for details"),
+        ("nan_loss", "FloatingPointError: Loss became infinite or NaN at iteration=9!"),
+        ("segfault", "malloc_consolidate(): invalid chunk size"),
+        ("error", "errors_impl.NotFoundError: Key decoder/bias not found in checkpoint"),
+        ("error", "[1,3]<stderr>:KeyError: 'x'"),
     ],
 )
 def test_a_line_of_each_kind_is_recognised(project, cause, line):
@@ -94,6 +126,13 @@ def test_a_line_of_each_kind_is_recognised(project, cause, line):
             NCCL + "torch.distributed.elastic.multiprocessing.errors.ChildFailedError: \n",
         ),
         ("unknown", "srun: error: n2: task 9: Killed\n" + NCCL),
+        ("collective", NCCL + "Fatal Python error: Aborted\n"),
+        ("error", f"run.sh: line 2: nvtop: command not found\n{TRACEBACK}KeyError: 'x'\n"),
+        (
+            "device_oom",
+            "XlaRuntimeError: UNKNOWN: Failed to determine best cudnn convolution algorithm for:\n"
+            "Original error: RESOURCE_EXHAUSTED: Failed to allocate request for 8MiB\n",
+        ),
         (
             "error",
             TRACEBACK
@@ -120,12 +159,58 @@ def test_the_root_cause_beats_its_consequences(project, cause, text):
         f"Exception ignored in: <function f>\n{TRACEBACK}OSError: [Errno 9] Bad file descriptor",
         f"{TRACEBACK}FileNotFoundError: no checkpoint yet\n{STEPS}",
         f"step 0, loss: nan\n{STEPS}",
+        f"{TRACEBACK}{OOM}Retrying with batch size 4\n{STEPS}",
+        "run.sh: line 2: nvtop: command not found\n" + "working\n" * 40,
+        "slurmstepd: error: Exceeded step memory limit at some point.",
+        "slurmstepd: error: unable to create cgroup 'job_7' : No space left on device",
+        f"{TRACEBACK}OSError: [Errno 16] Device or resource busy: '.nfs0001'",
+        f"Jax plugin configuration error: Exception when calling initialize()\n{TRACEBACK}"
+        "RuntimeError: operation cuInit(0) failed: CUDA_ERROR_NO_DEVICE",
+        "Exception ignored in: <function f>\n" * 2 + f"{TRACEBACK}OSError: closed\n" * 2,
+        "n1:1:2 [0] NCCL WARN Failed to open libibverbs.so[.1]",
+        "Error: 0.023",
         *(path.read_text() for path in sorted(DATA.glob("runs/*/*.log"))),
     ],
     ids=lambda text: text[:30],
 )
 def test_a_healthy_log_has_no_cause(project, text):
     assert explain(project, text)["cause"] is None
+
+
+@pytest.mark.parametrize(
+    ("cause", "line"),
+    [("device_oom", OOM), ("segfault", "Fatal Python error: Segmentation fault\n")],
+)
+def test_a_rank_that_died_counts_though_others_train_on(project, cause, line):
+    found = explain(project, STEPS + line + STEPS * 20 + NCCL)
+    assert (found["cause"], found["line"]) == (cause, 6)
+
+
+@pytest.mark.parametrize(
+    ("cause", "frame", "line"),
+    [
+        ("mesh", "create_device_mesh", "AssertionError"),
+        ("compile", "backend_compile", "jax.errors.JaxRuntimeError: UNIMPLEMENTED: no such op"),
+        ("distributed_init", "init_process_group", "RuntimeError: Connection reset by peer"),
+        ("error", "load", "ValueError: skipping layers is not supported"),
+    ],
+)
+def test_the_traceback_says_what_the_message_does_not(project, cause, frame, line):
+    text = f'{TRACEBACK}  File "lib.py", line 3, in {frame}\n    call()\n{line}\n'
+    assert explain(project, text)["cause"] == cause
+
+
+def test_an_ignored_exception_does_not_hide_a_later_one(project):
+    text = "Exception ignored in: <function f>\n" + "working\n" * 200 + TRACEBACK + "KeyError: 'x'"
+    assert explain(project, text)["cause"] == "error"
+
+
+def test_the_manual_lists_every_cause_with_its_fault_and_retry():
+    page = (Path(__file__).parents[1] / "docs/causes.md").read_text()
+    rows = re.findall(r"^\| `(\w+)` \|.*\| (infrastructure|product|not known) \| (\w+)", page, re.M)
+    assert {name: (fault, retried == "yes") for name, fault, retried in rows} == {
+        name: (Diagnosis.of(name, "").at_fault, cause.retried) for name, cause in CAUSES.items()
+    }
 
 
 def test_exit_codes_start_ups_and_tuning_time_are_told(project):
@@ -148,6 +233,10 @@ def test_a_line_is_found_beyond_a_line_of_many_blocks(project, monkeypatch):
     monkeypatch.setattr(logs, "BLOCK_BYTES", 1000)
     found = explain(project, b"\xff" * 100_000 + b"\n" + b"fine\n" * 999 + OOM.encode())
     assert (found["cause"], found["line"]) == ("device_oom", 1001)
+
+
+def test_the_evidence_is_the_part_of_a_very_long_line_that_matters(project):
+    assert "Out of memory" in explain(project, "x" * 100_000 + " " + OOM)["evidence"]
 
 
 def test_a_manifests_own_rule_comes_first(project):
