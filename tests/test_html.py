@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from perfmatrix.sitrep.render.page_data import MAX_POINTS, thin
-from tests.artifacts import artifact
+from tests.artifacts import artifact, train
 from tests.nights import write_nights
 from tests.project import tool
 
@@ -282,10 +282,23 @@ def test_a_nan_loss_and_a_change_from_zero_are_drawn(nightly, visit):
 
 
 @slow
+def test_one_gpu_count_and_a_loss_that_explodes_are_drawn(project, visit):
+    project.manifest("suites: {s: {framework: pax, cases: [{dp: 2}, {tp: 2}]}}")
+    train(artifact(project, "2DP1FSDP1TP1PP"), "pax", [9, 1, 1, 1], [5, 1e9, 1e30, 3e38])
+    train(artifact(project, "1DP1FSDP2TP1PP"), "pax", [9, 2, 2, 2], [0, 0, 0, 0])
+    for case, loss in (("s/2DP1FSDP1TP1PP", "loss 3.00e+38"), ("s/1DP1FSDP2TP1PP", "loss 0")):
+        page = visit(case, history=False)
+        expect(page.locator("dialog .legend").last).to_contain_text(loss)
+        expect(page.locator("#scaling .place").first).to_have_text("GPUs: 2 · 2DP1FSDP1TP1PP")
+
+
+@slow
 def test_without_history_the_page_has_the_run_its_curves_and_its_scaling(nightly, visit):
     page = visit(SLOWER, history=False)
     expect(page.locator("dialog figcaption")).to_have_text(["Within this run"] * 2)
     expect(page.locator("#nights")).to_contain_text("This report has no history")
+    page.keyboard.press("Escape")
+    page.get_by_role("link", name="Scaling").click()
     expect(page.locator("#scaling canvas")).to_have_count(4)
     expect(page.locator("#scaling tr", has_text="fastest on 8").first).to_contain_text(
         "8DP1FSDP1TP1PP"

@@ -16,11 +16,16 @@ from perfmatrix.units import count, format_duration, format_value
 
 View = dict[str, Any]
 
+# More would push the grid far down the page, so the others are folded.
+SHOWN_SHIFTS = 4
+
 
 def page_text(report: Report) -> View:
     total, history = report.total, report.history
     shifts = [shift_view(one) for one in history.shifts] if history else []
     recent = len(history.recent_shifts) if history else 0
+    runs = min(len(history.nights), RECENT_RUNS) if history else 0
+    shown = min(recent, SHOWN_SHIFTS)
     return {
         "name": report.plan.name,
         "run": run_view(report.run),
@@ -28,9 +33,9 @@ def page_text(report: Report) -> View:
         "counts": [(status, number) for status, number in total.statuses.items() if number],
         "groups": list(_groups(report)),
         "has_history": history is not None,
-        "changes_note": f"{count(recent, 'change')} of level in the last {RECENT_RUNS} runs.",
-        "recent_shifts": shifts[:recent],
-        "older_shifts": shifts[recent:],
+        "changes_note": f"A metric moved to a new level in {recent} of the last {runs} runs.",
+        "recent_shifts": shifts[:shown],
+        "older_shifts": shifts[shown:],
         "lists": [(title, lines) for title, lines in _lists(report).items() if lines],
         "table": _table(report),
         "scaling": [(name, _scaling_rows(report, name)) for name in report.scaling],
@@ -56,7 +61,7 @@ def run_view(run: Run) -> View:
 
 def shift_view(shift: Shift) -> View:
     lines, moved = shift_lines(shift), len(shift.moves)
-    differences = [(name, *_brief(*pair)) for name, pair in shift.differences().items()]
+    differences = _differences(shift)
     worse = any(trend.is_worse(change.percent) for trend, change in shift.moves)
     return {
         "way": "worse" if worse else "better",
@@ -69,6 +74,18 @@ def shift_view(shift: Shift) -> View:
         "last_good": run_view(shift.last_good.run),
         "first_bad": run_view(shift.first_bad.run),
     }
+
+
+def _differences(shift: Shift) -> list[list[str]]:
+    """Suites that share an image share a row."""
+    grouped: dict[tuple[str, str], list[str]] = {}
+    for name, pair in shift.differences().items():
+        grouped.setdefault(pair, []).append(name)
+    rows = []
+    for pair, names in grouped.items():
+        label = ", ".join(names) if len(names) < 3 else f"{names[0]} and {len(names) - 1} more"
+        rows.append([label, *_brief(*pair)])
+    return rows
 
 
 def _brief(was: str, now: str) -> list[str]:

@@ -6,7 +6,16 @@ setUpTable(document.getElementById("cases"));
 document.querySelectorAll("#grid").forEach((grid) => setUpGrid(grid, report));
 document.querySelectorAll("#scaling .charts").forEach((holder, n) => {
   const suite = holder.previousElementSibling.textContent;
-  report.scaling[n].forEach((spec) => addChart(holder, spec, report.nights, suite));
+  // The charts of twenty suites would hold up the top of the page, so each waits until it is near.
+  const nearing = new IntersectionObserver(
+    (entries) => {
+      if (!entries.some((one) => one.isIntersecting)) return;
+      nearing.disconnect();
+      report.scaling[n].forEach((spec) => addChart(holder, spec, report.nights, suite));
+    },
+    { rootMargin: "4000px" },
+  );
+  nearing.observe(holder);
 });
 setUpCases(document.getElementById("case"), report);
 
