@@ -52,3 +52,8 @@ class Metric:
     max: float | None = None
     curve: bool = False  # compare with the baseline at every step, not only in summary
     required: bool = True
+
+    def allowance(self, baseline: float) -> float:
+        """How far from the baseline a value may be."""
+        # The small term keeps a value that is exactly at the tolerance inside it.
+        return (self.tolerance + 1e-9) * abs(baseline) + self.floor

@@ -86,8 +86,7 @@ def _compare(verdict: Verdict, value: float, baseline: float) -> Verdict:
 def _excess(value: float, baseline: float, metric: Metric) -> int:
     """1 if worse than the gate allows, -1 if better by as much, and otherwise 0."""
     worse_by = (value - baseline) * (1 if metric.better == "lower" else -1)
-    # The last term keeps a value that is exactly at the tolerance inside it.
-    allowed = (metric.tolerance + 1e-9) * abs(baseline) + metric.floor
+    allowed = metric.allowance(baseline)
     return (worse_by > allowed) - (worse_by < -allowed)
 
 

@@ -22,6 +22,9 @@ def changes(file: Path, as_json: bool) -> None:
     \b
     FILE is JSON Lines, one series a line, with the oldest value first:
     {"id": "pax/step_time", "higher_is_better": false, "values": [1.02, 1.01]}
+
+    \b
+    perfmatrix changes series.jsonl
     """
     records = [_record(series) for series in read_series(file)]
     directions = [change["direction"] for one in records for change in one["changes"]]

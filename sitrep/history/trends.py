@@ -176,8 +176,17 @@ def _trend(judged: Judged, name: str, last: Value, values: list[float]) -> Trend
     sign = 1 if last.better == "lower" else -1
     baseline = judged.verdicts[name].baseline if name in judged.verdicts else None
     drift = _drift(values, baseline, noise.noise, sign) if baseline and noise else None
+    if drift is not None:  # a slope looks like a staircase, and no one night is to blame for that
+        changes = [one for one in changes if _is_abrupt(one, values)]
     odd = odd if odd and sign * odd > 0 else None
     return Trend(judged.case.id, name, last.unit, last.better, values, changes, odd, drift, noise)
+
+
+def _is_abrupt(change: Change, values: Sequence[float]) -> bool:
+    """Whether most of the change came within the few runs round it."""
+    before = [one for one in values[: change.index] if not math.isnan(one)][-3:]
+    after = [one for one in values[change.index :] if not math.isnan(one)][:3]
+    return abs(median(after) - median(before)) > 0.75 * abs(change.after - change.before)
 
 
 def _drift(values: Sequence[float], baseline: float, noise: float, sign: int) -> float | None:

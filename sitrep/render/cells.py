@@ -45,14 +45,20 @@ def case_table(
     """A heading row and a row for each case, without the columns that no case fills."""
     rows = []
     for one in tally.cases:
-        row = {"case": one.case.id, "status": status_text(report, one)}
-        row |= {name: metric_text(verdict) for name, verdict in one.verdicts.items()}
+        # By group and heading, since a metric may have any name.
+        row = {(0, "case"): one.case.id, (0, "status"): status_text(report, one)}
+        row |= {(1, name): metric_text(verdict) for name, verdict in one.verdicts.items()}
         rate = one.measurement.throughput
         if rate and rate.value is not None and one.finished_well:
-            row[rate.metric.unit] = format_value(rate.value)
+            row[2, rate.metric.unit] = format_value(rate.value)
         clocks = one.measurement.times
-        row |= {_TIMES[name]: format_duration(clocks[name]) for name in times if name in clocks}
+        row |= {
+            (3, _TIMES[name]): format_duration(clocks[name]) for name in times if name in clocks
+        }
         rows.append(row)
     filled = dict.fromkeys(key for row in rows for key, text in row.items() if text)
-    columns = sorted(filled, key=lambda key: key in _TIMES.values())
-    return [columns, *([row.get(key, "") for key in columns] for row in rows)]
+    columns = sorted(filled, key=lambda key: key[0])
+    return [
+        [heading for _, heading in columns],
+        *([row.get(key, "") for key in columns] for row in rows),
+    ]

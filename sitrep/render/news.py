@@ -20,7 +20,7 @@ def shift_lines(shift: Shift) -> list[str]:
             f"{trend.case} {trend.metric}: {before} to {after} ({change.percent:+.1f}%, {way})"
         )
     differences = shift.differences()
-    lines += [f"{name}: {_short(was)} to {_short(now)}" for name, (was, now) in differences.items()]
+    lines += [f"{name}: {' to '.join(abbreviated(*pair))}" for name, pair in differences.items()]
     return lines if differences else [*lines, "no commit, image or source pin is known to differ"]
 
 
@@ -65,5 +65,8 @@ def scaling_table(scaling: Scaling) -> list[list[str]]:
     return rows
 
 
-def _short(name: str) -> str:
-    return re.sub(r"\b([0-9a-f]{12})[0-9a-f]{28,}\b", r"\1", name)
+def abbreviated(was: str, now: str) -> list[str]:
+    """With short hashes, and without the name of an image that only its digest tells apart."""
+    same_name = "@" in was and was.rpartition("@")[0] == now.rpartition("@")[0]
+    pair = [one.rpartition("@")[2] if same_name else one for one in (was, now)]
+    return [re.sub(r"\b([0-9a-f]{12})[0-9a-f]{28,}\b", r"\1", one) for one in pair]

@@ -1,6 +1,5 @@
 """The part of report.html that reads without scripts: the verdict, the news and the tables."""
 
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import quote
@@ -10,7 +9,7 @@ from perfmatrix.sitrep.history.records import Run
 from perfmatrix.sitrep.history.trends import RECENT_RUNS, Shift
 from perfmatrix.sitrep.judge import STATUSES, Judged
 from perfmatrix.sitrep.render.cells import status_text
-from perfmatrix.sitrep.render.news import scaling_table, shift_lines, warning_signs
+from perfmatrix.sitrep.render.news import abbreviated, scaling_table, shift_lines, warning_signs
 from perfmatrix.sitrep.report import Report
 from perfmatrix.units import count, format_duration, format_value
 
@@ -84,15 +83,8 @@ def _differences(shift: Shift) -> list[list[str]]:
     rows = []
     for pair, names in grouped.items():
         label = ", ".join(names) if len(names) < 3 else f"{names[0]} and {len(names) - 1} more"
-        rows.append([label, *_brief(*pair)])
+        rows.append([label, *abbreviated(*pair)])
     return rows
-
-
-def _brief(was: str, now: str) -> list[str]:
-    """With short hashes, and without the name of an image that only its digest tells apart."""
-    same_name = "@" in was and was.rpartition("@")[0] == now.rpartition("@")[0]
-    pair = [one.rpartition("@")[2] if same_name else one for one in (was, now)]
-    return [re.sub(r"\b([0-9a-f]{12})[0-9a-f]{28,}\b", r"\1", one) for one in pair]
 
 
 def _verdict(report: Report) -> View:
