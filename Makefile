@@ -4,7 +4,7 @@ READY := .venv/.installed
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes \
 	--custom-compile-command "make lock" pyproject.toml --group build
 
-.PHONY: setup demo test test-slow test-pax lint lock
+.PHONY: setup demo test test-slow test-pax bench lint lock
 
 setup: $(READY)
 
@@ -24,7 +24,10 @@ test-slow: $(READY)
 	$(BIN)/pytest -m "slow and not opt_in"
 
 test-pax: $(READY)
-	$(BIN)/pytest -m opt_in
+	$(BIN)/pytest -m opt_in tests/test_real_pax.py
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -21,6 +21,6 @@ def outside_actions(monkeypatch):
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     root = tmp_path / "my project"
-    (root / ".git").mkdir(parents=True)
+    (root / ".git").mkdir(parents=True)  # enough to mark the root; `commit` makes it a real one
     monkeypatch.chdir(root)
     return Project(root)

@@ -1,11 +1,13 @@
 """A real Slurm cluster behind a real sshd, in namespaces that hold only loopback."""
 
+import ctypes
 import os
 import shutil
 import signal
 import subprocess
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -72,13 +74,24 @@ class Cluster:
             inside, env=self.env, text=True, stdin=subprocess.DEVNULL
         ).strip()
 
+    def on_network(self, function):
+        """Calls it in a thread that has joined the cluster's network. A socket it opens stays there."""
+
+        def call():
+            with Path(f"/proc/{self.pid}/ns/net").open() as namespace:
+                assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+            return function()
+
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(call).result()
+
     def credentials(self, key="id", host_key="host"):
         known = (self.folder / f"ssh/{host_key}.pub").read_text()
         return {
             "SLURM_LOGIN_HOST": "127.0.0.1",
             "SLURM_LOGIN_USER": "root",
             "SSH_PRIVATE_KEY": (self.folder / f"ssh/{key}").read_text().strip(),
-            "SSH_KNOWN_HOSTS": f"[127.0.0.1]:2222 {known}".strip(),
+            "SSH_KNOWN_HOSTS": f"[127.0.0.1]:2222,127.0.0.1 {known}".strip(),
         }
 
     def manifest_entry(self, **more):

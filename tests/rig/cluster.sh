@@ -99,6 +99,7 @@ for key in host id other; do ssh-keygen -q -t ed25519 -N '' -f "ssh/$key"; done
 printf 'cd %q\necho "Welcome to the cluster"\n' "$D/home" >home/.bashrc
 cat >ssh/sshd_config <<EOF
 ListenAddress 127.0.0.1:2222
+ListenAddress 127.0.0.1:22
 HostKey $D/ssh/host
 PidFile $D/sshd.pid
 AuthorizedKeysFile $D/ssh/id.pub

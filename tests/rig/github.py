@@ -15,6 +15,8 @@ class GitHub:
     def __init__(self):
         self.url = None
         self.artifacts = []
+        self.gist = {}  # name: content
+        self.comments = []
         self.faults = []  # (a regex for the path, status, headers), each answered once
         self.requests = []
 
@@ -50,6 +52,24 @@ class GitHub:
                 b"",
                 {"Location": self.url.replace("/api/v3", f"/storage/{found[1]}?sig=signed")},
             )
+        return self._publishing(method, path, query, body)
+
+    def _publishing(self, method, path, query, body):
+        if path == "/gists/abc123":
+            self.gist |= {
+                name: file["content"] for name, file in (body["files"] if body else {}).items()
+            }
+            return 200, {"files": {name: {"content": text} for name, text in self.gist.items()}}, {}
+        if body and len(body.get("body", "")) > 65_536:
+            return 422, {"message": "Body is too long"}, {}
+        if path == "/repos/acme/models/issues/5/comments":
+            if method == "GET":
+                return 200, *self._page(self.comments, path, query)
+            self.comments.append({"id": len(self.comments), "user": {"type": "Bot"}, **body})
+            return 201, self.comments[-1], {}
+        if found := re.fullmatch(r"/repos/acme/models/issues/comments/(\d+)", path):
+            self.comments[int(found[1])] |= body
+            return 200, {}, {}
         return 404, {"message": "Not Found"}, {}
 
     def _page(self, items, path, query):
@@ -61,7 +81,7 @@ class GitHub:
 
 
 @contextmanager
-def running_github():
+def running_github(on_network=lambda function: function()):
     github = GitHub()
 
     class Handler(BaseHTTPRequestHandler):
@@ -82,7 +102,7 @@ def running_github():
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with on_network(lambda: ThreadingHTTPServer(("127.0.0.1", 0), Handler)) as server:
         github.url = f"http://127.0.0.1:{server.server_port}/api/v3"  # as on GitHub Enterprise
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:

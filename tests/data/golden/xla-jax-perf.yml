@@ -167,11 +167,11 @@ jobs:
           name: ${{ needs.sources.outputs.artifact }}
           path: ".github/container"
       - name: Start an SSH agent
+        # One step: an agent that is still starting when its step ends can be hung up on.
         # The runner ends it with the job.
-        run: ssh-agent -a "$RUNNER_TEMP/ssh-agent"
-      - name: Give it the key
-        run: SSH_AUTH_SOCK="$RUNNER_TEMP/ssh-agent" ssh-add - <<<"${KEY//$'\r'/}"
+        run: ssh-agent -a "$SSH_AUTH_SOCK" && ssh-add - <<<"${KEY//$'\r'/}"
         env:
+          SSH_AUTH_SOCK: ${{ runner.temp }}/ssh-agent
           KEY: ${{ secrets.BUILD_SSH_KEY }}
       - name: Log in to the registry
         uses: docker/login-action@c94ce9fb468520275223c153574b00df6fe4bcc9 # v3.7.0
@@ -218,11 +218,11 @@ jobs:
           name: ${{ needs.sources.outputs.artifact }}
           path: ".github/container"
       - name: Start an SSH agent
+        # One step: an agent that is still starting when its step ends can be hung up on.
         # The runner ends it with the job.
-        run: ssh-agent -a "$RUNNER_TEMP/ssh-agent"
-      - name: Give it the key
-        run: SSH_AUTH_SOCK="$RUNNER_TEMP/ssh-agent" ssh-add - <<<"${KEY//$'\r'/}"
+        run: ssh-agent -a "$SSH_AUTH_SOCK" && ssh-add - <<<"${KEY//$'\r'/}"
         env:
+          SSH_AUTH_SOCK: ${{ runner.temp }}/ssh-agent
           KEY: ${{ secrets.BUILD_SSH_KEY }}
       - name: Log in to the registry
         uses: docker/login-action@c94ce9fb468520275223c153574b00df6fe4bcc9 # v3.7.0

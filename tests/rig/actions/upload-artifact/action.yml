@@ -1,0 +1,8 @@
+name: upload-artifact stand-in
+description: Uploads one file or folder with GitHub's own client.
+inputs:
+  name: {required: true}
+  path: {required: true}
+  if-no-files-found: {default: warn}
+  include-hidden-files: {default: "false"}
+runs: {using: node20, main: index.js}

@@ -1,0 +1,336 @@
+"""Generated workflows, unedited, run by act against the test cluster."""
+
+import json
+import re
+import shutil
+
+import pytest
+import yaml
+
+from tests.artifacts import artifact, toolbox_baseline, train
+from tests.project import ROOT
+from tests.rig.act import Act, commit, copy_source, git
+from tests.rig.cluster import running_cluster
+from tests.rig.github import TOKEN, running_github
+
+pytestmark = pytest.mark.slow
+
+REGISTRY = "ghcr.io/nvidia/jax-toolbox-internal"
+SECONDS = {"pax": [9] + [1] * 4, "t5x": [9] + [1] * 6}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with running_cluster(accounting=False) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def act(cluster, project, tmp_path):
+    act = Act(cluster, project.root, tmp_path)
+    credentials = cluster.credentials()
+    act.secrets["SSH_PRIVATE_KEY"] = credentials.pop("SSH_PRIVATE_KEY")
+    act.vars |= credentials
+    for record in ("actions.jsonl", "pyxis.jsonl", "docker.calls", "fail-build"):
+        (cluster.folder / record).unlink(missing_ok=True)
+    return act
+
+
+def generate(project, manifest):
+    done = project.run("generate", manifest)
+    assert done.code == 0, done.err
+    return commit(project.root)
+
+
+@pytest.fixture
+def github(act, cluster):
+    with running_github(cluster.on_network) as server:
+        act.env["GITHUB_API_URL"] = server.url
+        yield server
+
+
+@pytest.fixture
+def xla(tmp_path):
+    """A source repository, with a branch to try."""
+    (folder := tmp_path / "xla").mkdir()
+    commit(folder)
+    git(folder, "branch", "experiment")
+    commit(folder)
+    return folder
+
+
+@pytest.fixture
+def reference(act, cluster, project, github, xla):
+    """The reference manifest, with only its two folders moved to where a test may write."""
+    copy_source(project.root)
+    text = project.read("manifests/reference.yaml").replace(
+        "/nfs/cluster", str(cluster.folder / "jobs")
+    )
+    text = text.replace("/tensorboard-logs", str(act.scratch / "board"))
+    project.write(
+        "manifests/reference.yaml", text.replace("github:\n", "github:\n  pull_request: true\n")
+    )
+    pins = f"xla:  # the compiler\n  url: {xla}\n  tracking_ref: main\n  latest_verified_commit: {'0' * 40}\n  mode: git-clone\n"
+    project.write(".github/container/manifest.yaml", pins)
+    for name in ("extra", "mirror", "upstream"):
+        project.write(
+            f"rosetta/tests/{name}-only-distribution.sh",
+            f'test ! -e "$RIG/training/{name}.crash"\n',
+        )
+    shutil.rmtree(cluster.folder / "training", ignore_errors=True)
+    for case in project.cases("manifests/reference.yaml"):
+        framework = case.split("/")[0]
+        train(cluster.folder / f"training/test-{framework}.sh", framework, SECONDS[framework])
+        project.write(
+            f"manifests/baselines/{case}.json", toolbox_baseline(framework, SECONDS[framework])
+        )
+    key = act.secrets["SSH_PRIVATE_KEY"]
+    act.secrets |= {"BUILD_SSH_KEY": key, "TENSORBOARD_SSH_KEY": key, "GIST_TOKEN": TOKEN}
+    act.vars |= {
+        "BADGE_GIST_ID": "abc123",
+        "TENSORBOARD_HOST": "127.0.0.1",
+        "TENSORBOARD_USER": "root",
+    }
+    generate(project, "manifests/reference.yaml")
+    return lambda event="workflow_dispatch", **payload: act.run(
+        "xla-jax-perf.yml", event, **payload
+    )
+
+
+def colours(github):
+    badges = {
+        re.sub(r".*-badge-|\.json", "", name): text
+        for name, text in github.gist.items()
+        if "-badge-" in name
+    }
+    return {name: json.loads(text)["color"] for name, text in badges.items()}
+
+
+def published(act):
+    return [call.split()[4].removesuffix(":latest") for call in act.recorded("docker.calls")]
+
+
+def test_the_reference_pipeline_runs_green_from_pins_to_badges(
+    reference, act, github, xla, cluster
+):
+    github.gist["someone-elses.json"] = "untouched"
+    assert reference(inputs={"publish": "true"}) == 0
+    assert list(act.statuses().values()) == ["passed"] * 22
+    assert len(act.artifacts()) == 24
+    assert cluster.active_jobs() == []
+
+    builds = {
+        call["tags"].removeprefix(f"{REGISTRY}:1-"): call
+        for call in act.recorded()
+        if "tags" in call
+    }
+    image = {name: f"{REGISTRY}@{call['digest']}" for name, call in builds.items()}
+    assert len(builds) == 14
+    assert all(git(xla, "rev-parse", "main") in call["pins"] for call in builds.values())
+    assert f"BASE_IMAGE={image['base-arm64']}" in builds["jax-arm64"]["build-args"]
+    assert f"BASE_IMAGE={image['jax-amd64-mealkit']}" in builds["pax-amd64"]["build-args"]
+    assert "ED25519" in builds["base-amd64"]["keys"]
+    pulls = {call["container-image"] for call in act.recorded("pyxis.jsonl")}
+    assert pulls == {
+        image[name].replace("/", "#", 1).replace("@", ":") for name in ("pax-amd64", "t5x-amd64")
+    }
+
+    date = act.report("sitrep.json")["run"]["date"][:10]
+    assert act.recorded("docker.calls")[0] == (
+        f"buildx imagetools create --tag ghcr.io/nvidia/jax:latest --tag ghcr.io/nvidia/jax:nightly-{date} "
+        f"{image['jax-amd64']} {image['jax-arm64']}"
+    )
+    assert list(colours(github).values()) == ["brightgreen"] * 11
+    assert github.gist["someone-elses.json"] == "untouched"
+    assert json.loads(github.gist["xla-jax-perf-run.json"])["date"].startswith(date)
+    assert len(list(act.scratch.glob("board/xla-jax-perf-1/*/*/**/*tfevents*"))) == 22
+    assert "regexInput=xla-jax-perf-1/" in act.log
+    assert act.secrets["SSH_PRIVATE_KEY"].splitlines()[2] not in act.log
+
+
+def test_a_failed_build_turns_its_suites_red_and_publishes_nothing_above_it(
+    reference, act, github, cluster
+):
+    (cluster.folder / "fail-build").write_text("jax-amd64")
+    assert reference("schedule") == 1
+    report = act.report("sitrep.json")
+    assert {(case["status"], case["cause"], case["evidence"]) for case in report["cases"]} == {
+        ("failed", "build", "not run, because of the build jax (amd64): it failed; see its log")
+    }
+    assert "| build pax (amd64) | failed | not run, because build-jax-amd64 failed |" in act.report(
+        "report.md"
+    )
+    red = sorted(name for name, colour in colours(github).items() if colour == "red")
+    assert red == ["build-jax-amd64", "build-pax-amd64", "build-t5x-amd64", "pax", "t5x"]
+    assert published(act) == []
+
+
+def test_failed_cases_give_a_whole_report_and_hold_back_their_image(
+    reference, act, github, cluster
+):
+    training = cluster.folder / "training"
+    (training / "16DP1FSDP1TP1PP.crash").write_text(
+        "XlaRuntimeError: RESOURCE_EXHAUSTED: Out of memory allocating 8 bytes.\n"
+    )
+    (training / "mirror.crash").touch()
+    train(training / "4DP1FSDP2TP1PP", "pax", [1.2] * 5)
+    assert reference("schedule") == 1
+    statuses = act.statuses()
+    assert len(statuses) == 22
+    assert {name: one for name, one in statuses.items() if one != "passed"} == {
+        "pax/16DP1FSDP1TP1PP": "failed",
+        "pax/4DP1FSDP2TP1PP": "regressed",
+    }
+    assert "## Failed: `device_oom`" in act.report("report.md")
+    assert sorted(name for name, colour in colours(github).items() if colour != "brightgreen") == [
+        "check-test-distribution",
+        "pax",
+    ]
+    assert published(act) == ["ghcr.io/nvidia/jax", "ghcr.io/nvidia/upstream-t5x"]
+    assert re.search(r"Outcome.*1 failed, 1 regressed, 20 passed; 1 other job failed", act.log)
+
+
+def test_a_dispatch_runs_only_what_it_needs_and_publishes_nothing(reference, act, github, xla):
+    inputs = {
+        "cases": "t5x/1G1N pax/1DP1FSDP1TP1PP",
+        "images": "pax=r.io/mine:1",
+        "refs": "xla=experiment",
+        "publish": "true",
+    }
+    assert reference(inputs=inputs) == 0
+    assert [name for name, one in act.statuses().items() if one != "skipped"] == [
+        "pax/1DP1FSDP1TP1PP",
+        "t5x/1G1N",
+    ]
+    builds = [call for call in act.recorded() if "tags" in call]
+    assert {call["file"].rpartition(".")[2] + call["platforms"] for call in builds} == {
+        f"{one}linux/amd64" for one in ("base", "jax", "t5x")
+    }
+    assert git(xla, "rev-parse", "experiment") in builds[0]["pins"]
+    assert "r.io#mine:1" in {call["container-image"] for call in act.recorded("pyxis.jsonl")}
+    assert (github.gist, published(act)) == ({}, [])
+
+
+def pull_request(repository):
+    return {
+        "pull_request": {
+            "number": 5,
+            "user": {"login": "dev"},
+            "head": {"repo": {"full_name": repository}},
+        }
+    }
+
+
+def test_a_forks_pull_request_skips_what_needs_trust_and_says_so(reference, act, github):
+    assert reference("pull_request", **pull_request("stranger/models")) == 0
+    assert set(act.statuses().values()) == {"skipped"}
+    assert [job["status"] for job in act.report("sitrep.json")["other_jobs"]] == ["passed"] + [
+        "skipped"
+    ] * 8 + ["passed"] * 3
+    assert "a pull request from a fork gets no secrets" in act.report("report.md")
+    assert (act.recorded(), github.requests) == ([], [])
+
+
+@pytest.fixture
+def small(act, project, tmp_path):
+    """A repository that installs perfmatrix from git, and has a remote."""
+    copy_source(source := tmp_path / "source")
+    install = {"git": source.as_uri(), "commit": commit(source)}
+    git(tmp_path, "init", "--quiet", "--bare", "remote.git")
+    commit(project.root)
+    git(project.root, "remote", "add", "origin", str(tmp_path / "remote.git"))
+
+    def write(github=(), **more):
+        suites = {
+            "s": {
+                "command": ["test", "!", "-e", str(tmp_path / "broken")],
+                "cases": [{"name": "a"}],
+            }
+        }
+        document = {
+            "version": 1,
+            "name": "perf",
+            "github": {"install": install, **dict(github)},
+            "suites": suites,
+        }
+        project.write("perf.yaml", yaml.safe_dump(document | more))
+        generate(project, "perf.yaml")
+
+    return write
+
+
+def test_three_runs_build_a_history_in_which_a_failure_is_new_then_known_then_fixed(
+    small, act, tmp_path
+):
+    small(report={"history": "perf-history"})
+    states = []
+    for broken in (True, True, False):
+        (tmp_path / "broken").touch() if broken else (tmp_path / "broken").unlink()
+        assert act.run("perf.yml") == broken
+        states.append(act.report("sitrep.json")["cases"][0]["history"]["state"])
+    assert states == ["new", "known", "fixed"]
+    remote = tmp_path / "remote.git"
+    assert git(remote, "ls-tree", "-r", "--name-only", "perf-history", "perf").split() == [
+        *("perf/badge-s.json", "perf/badge-s.svg", "perf/report.html"),
+        *(f"perf/runs/{run}-1.json" for run in (1, 2, 3)),
+    ]
+    assert "brightgreen" in git(remote, "show", "perf-history:perf/badge-s.json")
+
+
+def test_a_pull_request_keeps_one_comment_and_writes_no_history(small, act, github, tmp_path):
+    small({"pull_request": True}, report={"comment": True, "history": "perf-history"})
+    assert act.run("perf.yml", "pull_request", **pull_request("acme/models")) == 0
+    (tmp_path / "broken").touch()
+    assert act.run("perf.yml", "pull_request", **pull_request("acme/models")) == 1
+    assert ["1 failed" in comment["body"] for comment in github.comments] == [True]
+    assert git(tmp_path / "remote.git", "branch") == ""
+
+
+def test_drift_fails_a_pull_request_and_is_mended_by_one_after_a_push(small, act, project):
+    small({"drift_check": True, "regenerate": {"secret": "WORKFLOW_TOKEN"}})
+    act.secrets["WORKFLOW_TOKEN"] = "app-token"
+    project.write("perf.yaml", project.read("perf.yaml").replace("name: a", "name: b"))
+    commit(project.root)
+    assert act.run("perf-drift.yml", "pull_request", **pull_request("acme/models")) == 1
+    assert "To mend that, run: perfmatrix generate perf.yaml" in act.log
+    assert act.run("perf-drift.yml", "push") == 0
+    assert [(call["token"], call["changed"]) for call in act.recorded()] == [
+        ("app-token", " M .github/workflows/perf.yml\n")
+    ]
+    assert (act.run("perf-drift.yml", "push", ref="refs/heads/feature"), act.recorded()) == (0, [])
+
+
+def test_the_demo_workflow_installs_from_the_locks_and_trains(act, project):
+    copy_source(project.root)
+    project.write(".github/workflows/demo.yml", (ROOT / ".github/workflows/demo.yml").read_bytes())
+    commit(project.root)
+    act.env["RIG_SITE_PACKAGES"] = ""
+    assert act.run("demo.yml", inputs={"cases": "jax/2DP1FSDP2TP1PP"}) == 0
+    assert act.statuses()["jax/2DP1FSDP2TP1PP"] == "ungated"
+
+
+def test_a_hand_written_workflow_adds_sitrep_with_one_step(act, project):
+    copy_source(project.root / "vendor")
+    project.manifest(
+        "suites: {pax: {framework: pax, artifact_prefix: PAXML, cases: [{dp: [1, 8]}]}}"
+    )
+    train(artifact(project, prefix="PAXML"), "pax", SECONDS["pax"])
+    project.write(
+        ".github/workflows/own.yml",
+        """
+        on: workflow_dispatch
+        jobs:
+          report:
+            runs-on: ubuntu-24.04
+            steps:
+              - uses: actions/checkout@v4
+              - {id: sitrep, uses: ./vendor, with: {manifest: perf.yaml, artifacts: results}}
+              - if: failure()
+                run: echo "badge is ${{ steps.sitrep.outputs.badge-message }}"
+        """,
+    )
+    commit(project.root)
+    assert act.run("own.yml") == 1
+    assert "badge is 1/2 jobs" in act.log
+    assert "Summary - # ❌ perf: 2 cases, 1 missing, 1 ungated" in act.log
+    assert "::error file=perf.yaml" in act.log

@@ -1,0 +1,32 @@
+"""What a release has stored must open, whole, in every later one. Never edit the samples."""
+
+import json
+import shutil
+
+import pytest
+
+from tests.project import DATA
+
+
+@pytest.mark.parametrize("sample", sorted(DATA.glob("formats/*")), ids=lambda path: path.name)
+def test_a_stored_manifest_result_baseline_and_history_still_open(project, sample):
+    shutil.copytree(sample, project.root, dirs_exist_ok=True)
+    report = project.sitrep()
+    (stored,) = json.loads(next(sample.glob("history/*/runs/*")).read_text())["cases"].values()
+    assert (report.case["status"], report.case["hardware"]) == ("passed", stored["hardware"])
+    for name, metric in report.case["metrics"].items():
+        assert metric["value"] == metric["baseline"] == stored["metrics"][name]["value"]
+    # Or a trend would not reach back past the upgrade.
+    assert json.loads(project.read("report/record.json"))["cases"][report.case["id"]] == stored
+    exported = project.run("history", "export", "perf.yaml")
+    assert (exported.err, len(exported.out.splitlines())) == ("", 3)
+
+
+@pytest.mark.parametrize(
+    "file", ["results/*/*-status.json", "baselines/*/*.json", "history/*/runs/*"]
+)
+def test_a_file_from_a_later_release_says_so(project, file):
+    shutil.copytree(DATA / "formats/v1", project.root, dirs_exist_ok=True)
+    (path,) = project.root.glob(file)
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2}))
+    assert "version 2 needs a newer perfmatrix" in project.sitrep("--history", "history").out
