@@ -1,0 +1,177 @@
+"""Prints the table of docs/performance.md: `python -m benchmarks [NAME...]`."""
+
+import re
+import shlex
+import shutil
+import struct
+import sys
+import tomllib
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import tensorboard_data_server
+from google_crc32c import value as crc32c
+from tensorboard.compat.proto.event_pb2 import Event
+
+from benchmarks.timing import side_by_side
+from tests.nights import write_nights
+from tests.project import BIN, DATA, ROOT
+from tests.rig.act import copy_source
+
+PERFMATRIX = BIN / "perfmatrix"
+PAX_RUN = DATA / "runs/pax/1DP1FSDP1TP1PP"
+ACCUMULATE = """
+import sys
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+assert EventAccumulator(sys.argv[1], {"tensors": 0}).Reload().Tensors("loss")
+"""
+# The server goes on serving, so it is stopped once it says that it has loaded everything.
+LOAD_IN_RUST = """
+import subprocess, sys
+flags = "--host 127.0.0.1 --port 0 --reload once --checksum --verbose --samples-per-plugin scalars=all"
+server = subprocess.Popen([*sys.argv[1:], *flags.split()], stderr=subprocess.PIPE, text=True)
+assert any("Finished load cycle" in line for line in server.stderr)
+server.kill()
+server.wait()
+"""
+
+
+def metrics(folder):
+    """A real Pax run's scalars, repeated for more steps until there are a million."""
+    data, events, at = next(PAX_RUN.glob("summaries/train/*")).read_bytes(), [], 0
+    while at < len(data):
+        (length,) = struct.unpack_from("<Q", data, at)
+        events.append(Event.FromString(data[at + 12 : at + 12 + length]))
+        at += length + 16
+    one_step = [event for event in events if event.step == 20]
+    (train := folder / "summaries/train").mkdir(parents=True)
+    with (train / "events.out.tfevents.1").open("wb") as file:
+        for number in range(10**6):
+            event = one_step[number % len(one_step)]
+            event.step = number // len(one_step)
+            body = event.SerializeToString()
+            for part in (struct.pack("<Q", len(body)), body):
+                crc = crc32c(part)
+                file.write(part + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32))
+        work = f"`metrics` on a million scalars, {file.tell() / 1e6:.0f} MB"
+    server = [sys.executable, "-S", "-c", LOAD_IN_RUST, tensorboard_data_server.server_binary()]
+    ours, rust = side_by_side(
+        [PERFMATRIX, "metrics", folder, "--framework", "pax"], [*server, "--logdir", train]
+    )
+    (python,) = side_by_side([sys.executable, "-c", ACCUMULATE, train], repeats=1)
+    yield work, ours, "tensorboard's EventAccumulator, once", python
+    yield "The same", ours, "tensorboard-data-server, with checksums", rust
+
+
+def sitrep(folder):
+    """The log is filled out to the 370 kB that it had before it was trimmed."""
+    cases = ", ".join(f"{{name: c{number}}}" for number in range(22))
+    (folder / "perf.yaml").write_text(
+        f"{{version: 1, name: p, suites: {{s: {{framework: pax, cases: [{cases}]}}}}}}"
+    )
+    log = PAX_RUN.with_suffix(".log").read_text()
+    filler = (
+        "I1225 08:48:13.518902 139630558033600 summary_utils.py:520] summary tensor at step=10\n"
+    )
+    for name in (f"c{number}" for number in range(22)):
+        shutil.copytree(PAX_RUN, (case := folder / f"results/s-1-{name}") / name)
+        (case / f"{name}.log").write_text(filler * (370_000 // len(filler)) + log)
+        (case / f"{name}-status.json").write_text('{"state": "COMPLETED", "exitcode": "0"}')
+    each = 'for one in results/*/*/summaries/train; do "$@" "$one" || exit; done'
+    ours, theirs = side_by_side(
+        [PERFMATRIX, "sitrep", "perf.yaml", "--artifacts", "results"],
+        ["sh", "-c", each, "-", sys.executable, "-c", ACCUMULATE],
+        cwd=folder,
+    )
+    yield "`sitrep` on 22 Pax outputs", ours, "EventAccumulator, in a process for each", theirs
+
+
+def manifest(folder):
+    shutil.copy(ROOT / "manifests/reference.yaml", folder)
+    generate = [PERFMATRIX, "generate", "reference.yaml"]
+    side_by_side(generate, cwd=folder, repeats=1)
+    imports = "import yaml, jinja2, jsonschema"
+    commands = (
+        [PERFMATRIX, "matrix", "reference.yaml"],
+        [*generate, "--check"],
+        [sys.executable, "-c", imports],
+    )
+    matrix, check, theirs = side_by_side(*commands, cwd=folder, repeats=15)
+    yield "`matrix` on the reference manifest", matrix, f"`{imports}`", theirs
+    yield "`generate --check` on it", check, "The same", theirs
+
+
+def explain(folder):
+    healthy = "".join(path.read_text() for path in sorted(DATA.glob("runs/*/*.log"))).encode()
+    with (folder / "job.log").open("wb") as file:
+        for half in (
+            "XlaRuntimeError: RESOURCE_EXHAUSTED: Out of memory allocating 8 bytes.\n",
+            "",
+        ):
+            file.writelines([healthy] * (5 * 10**8 // len(healthy)))
+            file.write(half.encode())
+    rules = tomllib.loads((ROOT / "sitrep/rules.toml").read_text())["rule"]
+    patterns = (
+        one.replace("(?:", "(").replace("(?i:", "(").replace(r"\d", "[0-9]")
+        for rule in rules
+        for one in rule["patterns"]
+    )
+    (folder / "patterns").write_text(
+        "".join(re.sub(r"\(\?i\)|(?<=\()\?P<\w+>", "", one) + "\n" for one in patterns)
+    )
+    # Into a pipe: with its output at /dev/null, grep stops at the first match.
+    grep = ["sh", "-c", "LC_ALL=C grep -c -E -f patterns job.log | grep -v '^0$'"]
+    ours, theirs = side_by_side(
+        [PERFMATRIX, "explain", "job.log"], grep, cwd=folder, repeats=3, codes=(0, 1)
+    )
+    yield "`explain` on a 1 GB log", ours, "`grep -c -E` with its patterns", theirs
+
+
+def scale(folder):
+    commands = []
+    for cases in (2000, 200):
+        write_nights(folder / str(cases), cases=cases, nights=1)
+        with (folder / f"{cases}/perf.yaml").open("a") as file:
+            file.write("github: {install: {path: .}}\n")
+        both = f'cd {cases} && "$0" generate perf.yaml && exec "$0" sitrep perf.yaml --artifacts results'
+        commands.append(["sh", "-c", both, PERFMATRIX])
+    large, small = side_by_side(*commands, cwd=folder, repeats=3, codes=(1,))
+    yield "`generate` and `sitrep` on 2,000 cases", large, "200 cases", small
+
+
+def history(folder):
+    write_nights(folder, cases=200, nights=365)
+    judge = [PERFMATRIX, "sitrep", "perf.yaml", "--artifacts", "results"]
+    ours, without = side_by_side(
+        [*judge, "--history", "history"], judge, cwd=folder, repeats=3, codes=(1,)
+    )
+    yield "`sitrep` on 200 cases and 365 nights", ours, "Without history", without
+
+
+def install(folder):
+    """Each into a new environment, from pip's usual index and with its cache off."""
+    copy_source(folder / "source")
+    fresh = f"rm -rf venv && {shlex.quote(sys.executable)} -m venv --without-pip venv"
+    pip = f"{shlex.quote(sys.executable)} -m pip --python venv/bin/python install --no-cache-dir"
+    locked = f"{pip} --require-hashes -r source/requirements/runtime.txt"
+    ours, theirs = side_by_side(
+        ["sh", "-c", f"{fresh} && {locked} && {pip} --no-deps --no-build-isolation ./source"],
+        ["sh", "-c", f"{fresh} && {pip} pytest pytest-reportlog tensorboard"],
+        cwd=folder,
+        repeats=3,
+    )
+    yield (
+        "Installing as a workflow does",
+        ours,
+        "`pip install pytest pytest-reportlog tensorboard`",
+        theirs,
+    )
+
+
+print("| Work | Costs | Beside | Which costs | Ratio of times |\n| --- | --- | --- | --- | --- |")
+for benchmark in (metrics, sitrep, manifest, explain, scale, history, install):
+    if benchmark.__name__ in sys.argv[1:] or len(sys.argv) == 1:
+        with TemporaryDirectory() as scratch:
+            for work, ours, other, theirs in benchmark(Path(scratch)):
+                ratio = ours.seconds / theirs.seconds
+                print(f"| {work} | {ours} | {other} | {theirs} | {ratio:.3g} |", flush=True)
