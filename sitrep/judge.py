@@ -1,6 +1,5 @@
 """Gives one planned case its status."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -16,6 +15,7 @@ from perfmatrix.sitrep.explain import diagnose, explain_log, fell_back_to_cpu
 from perfmatrix.sitrep.gates import Verdict, gate
 from perfmatrix.sitrep.measure import Measurement, Reading, attempt_times, measure
 from perfmatrix.sitrep.scan import scan_log
+from perfmatrix.sitrep.soundness import invalid_metric, stopped_short
 
 Status = Literal["passed", "ungated", "regressed", "failed", "missing", "skipped"]
 STATUSES: tuple[Status, ...] = ("failed", "missing", "regressed", "ungated", "passed", "skipped")
@@ -98,18 +98,19 @@ def inspect(plan: Plan, case: Case, found: Found | None, last_step: int | None =
     )
     size = result.size or case.stated_size
     measurement = _with_throughput(measurement, size, case)
-    diagnosis = fell_back_to_cpu(result.final, folder.log) or _unsound(
+    invalid = invalid_metric(measurement)
+    # After either of these, no number of the run means what it should.
+    unsound = fell_back_to_cpu(result.final, folder.log) or stopped_short(
         measurement, size.steps or last_step
     )
+    diagnosis = invalid if invalid and invalid.cause == "nan_loss" else unsound or invalid
     if diagnosis and diagnosis.cause == "no_metrics" and folder.log.is_file():
         # `srun ... | tee` turns a crash into exit code 0.
         diagnosis = explain_log(scan_log(folder.log, plan.rules)) or diagnosis
-    readings = dict(measurement.readings)
-    if diagnosis:
-        readings = {
-            name: replace(one, problem=one.problem or "the run is not sound")
-            for name, one in readings.items()
-        }
+    readings = {
+        name: replace(one, problem=one.problem or unsound.evidence) if unsound else one
+        for name, one in measurement.readings.items()
+    }
     problems = [
         f"{name}: {one.problem}" for name, one in measurement.readings.items() if one.problem
     ]
@@ -161,19 +162,12 @@ def judge(plan: Plan, case: Case, found: Found | None) -> Judged:
         return replace(
             judged, status="failed", diagnosis=replace(Diagnosis.of("error", damage), hint=hint)
         )
-    names = {
-        one.name
-        for one in verdicts.values()
-        if one.reading.metric.required or one.name == "regressed"
-    }
-    return replace(
-        judged,
-        status="regressed"
-        if "regressed" in names
-        else "ungated"
-        if "ungated" in names
-        else "passed",
+    if any(one.name == "regressed" for one in verdicts.values()):
+        return replace(judged, status="regressed")
+    ungated = any(
+        one.name == "ungated" and one.reading.metric.required for one in verdicts.values()
     )
+    return replace(judged, status="ungated" if ungated else "passed")
 
 
 def _why_failed(plan: Plan, found: Found) -> Diagnosis:
@@ -190,27 +184,6 @@ def _history(found: Found) -> tuple[str, ...]:
         return (found.problem or "",)
     earlier = enumerate(found.result.attempts[:-1], 1)
     return tuple(f"attempt {n} failed with {one.cause}: {one.detail}" for n, one in earlier)
-
-
-def _unsound(measurement: Measurement, steps: int | None) -> Diagnosis | None:
-    """What is wrong with a run that exited 0."""
-    required = {name: one for name, one in measurement.readings.items() if one.metric.required}
-    for name, one in required.items():
-        if "loss" in name.lower() and one.value is not None and not math.isfinite(one.value):
-            return Diagnosis.of("nan_loss", f"{name}: {one.problem}")
-    if name := next((name for name, one in required.items() if one.problem), ""):
-        return Diagnosis.of("no_metrics", f"{name}: {required[name].problem}")
-    numbered = [one.points for one in required.values() if one.series and one.series.numbered]
-    if steps and numbered:
-        logged = [step for step, _ in max(numbered, key=lambda points: points[-1][0])]
-        interval = logged[-1] - logged[-2] if len(logged) > 1 else max(logged[-1], 1)
-        # Some frameworks count from 0. The run is short if another point was due.
-        from_zero = logged[0] == 0 or interval == 1
-        if steps - logged[-1] >= interval + from_zero:
-            return Diagnosis.of(
-                "no_metrics", f"the run stopped short, at step {logged[-1]} of {steps}"
-            )
-    return None
 
 
 def _with_throughput(measurement: Measurement, size: Size, case: Case) -> Measurement:

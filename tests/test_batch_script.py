@@ -3,8 +3,13 @@
 import subprocess
 
 import pytest
+import yaml
+from click.testing import CliRunner
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
-from tests.project import ROOT, tool
+from perfmatrix.cli import main
+from tests.project import HEAD, ROOT, tool
 
 
 def script(project, cluster="", suite=""):
@@ -81,4 +86,34 @@ def test_the_scripts_pass_shellcheck(project):
             [tool("shellcheck"), "-eSC2154", "batch.sh", ROOT / "launcher/slurm/rank.sh"]
         ).returncode
         == 0
+    )
+
+
+TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0"), max_size=12).filter(
+    lambda text: "${{" not in text
+)
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=30)
+@given(TEXT, TEXT)
+def test_any_text_survives_the_manifest_and_the_batch_script(project, argument, value):
+    """The script is run by the real bash, with an srun that only prints what it was given."""
+    project.write("bin/srun", '#!/bin/bash\nprintf "%s\\0%s" "${@: -1}" "$VALUE"\n').chmod(0o755)
+    project.write("bin/scontrol", "#!/bin/sh\n").chmod(0o755)
+    cluster = {"backend": "slurm", "gpus_per_node": 1, "workdir": str(project.root)}
+    suite = {
+        "cluster": "c",
+        "command": ["x", argument.replace("$", "$$")],
+        "env": {"VALUE": value},
+        "cases": [{"name": "a"}],
+    }
+    project.write(
+        "perf.yaml",
+        (HEAD + yaml.safe_dump({"clusters": {"c": cluster}, "suites": {"s": suite}})).encode(),
+    )
+    script = CliRunner().invoke(main, ["run", "perf.yaml", "--dry-run"]).stdout_bytes
+    project.write("pm-a-000000000000/facts", b"").unlink()
+    env = {"PATH": f"{project.root}/bin:/usr/bin:/bin"}
+    assert (
+        subprocess.check_output(["bash", "-c", script], env=env) == f"{argument}\0{value}".encode()
     )

@@ -149,7 +149,7 @@ def test_a_run_that_is_not_sound_never_passes(project, run, cause, said):
     case = judged(project, **run)
     assert (case["status"], case["cause"]) == ("failed", cause)
     assert said in case["evidence"]
-    assert {one["verdict"] for one in case["metrics"].values()} == {"invalid"}
+    assert "invalid" in {one["verdict"] for one in case["metrics"].values()}
 
 
 def test_a_run_shorter_than_its_baseline_stopped_short(project):
@@ -371,6 +371,7 @@ def test_every_real_jax_toolbox_baseline_gates_its_own_data(project, factor, reg
     for path in paths:
         framework, real = path.parts[-3].split("_")[0].lower(), json.loads(path.read_text())
         suite(project, framework)
+        shutil.rmtree("results", ignore_errors=True)
         project.write(BASELINE, path.read_bytes())
         seconds = [
             factor * (1 / one if LAYOUTS[framework][2] else one) for one in real["step_times"]

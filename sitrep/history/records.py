@@ -134,7 +134,7 @@ def _entry(judged: Judged) -> Entry:
         metrics={
             name: Value(one.reading.value, one.reading.metric.unit, one.reading.metric.better)
             for name, one in judged.verdicts.items()
-            if one.name != "invalid" and one.reading.value is not None
+            if judged.finished_well and one.name != "invalid" and one.reading.value is not None
         },
     )
 
