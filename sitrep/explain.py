@@ -86,15 +86,20 @@ def startups(scan: Scan) -> tuple[int, int]:
 
 
 def _root_finding(findings: Sequence[Finding]) -> Finding | None:
+    def rank(one: Finding) -> tuple[bool, bool, bool, int]:
+        raised = one.kind == "exception"
+        return one.stale, raised, raised and one.rule.cause == "error", one.line
+
     def first(*kinds: str) -> Finding | None:
         some = (one for one in findings if one.kind in kinds)
-        return min(
-            some, key=lambda one: (one.stale, one.kind == "exception", one.line), default=None
-        )
+        return min(some, key=rank, default=None)
 
     if own := first("own"):
         return own
     failure = first("root", "exception")
+    if failure and failure.rule.cause == "container":  # pyxis says that it failed, and then why
+        why = (one for one in findings if one.rule.cause in ("disk", "gpu_driver"))
+        failure = next((one for one in why if "pyxis: " in one.text), failure)
     if ended := first("scheduler"):
         hung_on = failure and ended.rule.cause in _HANGS and _left_it_hanging(failure)
         return failure if failure and hung_on and failure.line < ended.line else ended

@@ -3,12 +3,17 @@
 import re
 import tomllib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from importlib.resources import files
 from typing import Any
 
 import re2
+
+# The start of a message says what it is about. The rest is advice, or a dump.
+_MESSAGE_CHARS = 600
+_SOURCE_FOLDERS = re.compile(r"[\w./-]+/(?=\w+\.(cc|cpp|h|inc)\b)")
+_PATH = re.compile(r"(?<![\w.])(\w+:/|\.*)/[^\s'\"]+")
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +35,8 @@ class Rules:
         self._data = tomllib.loads(files(__package__).joinpath("rules.toml").read_text("utf-8"))
         self.progress = _any_of(self._data["progress"])
         self.cpu_fallback = _any_of(self._data["cpu_fallback"])
+        self.finished = _any_of(self._data["finished"])
+        self.restarted = _any_of([*self._data["restarted"], *self._data["finished"]])
         self._quiet = _any_of(self._data["quiet"])
         self._raised = _any_of(self._data["raised"])
         self._harmless = _any_of(self._data["harmless"])
@@ -56,22 +63,41 @@ class Rules:
             meaning, after = self._meanings[int(index)]
             heard = meaning.ends or (not harmless and (meaning.loud or not quiet))
             if heard and (after is None or after.search(traceback)):
-                return meaning
+                vague = (meaning.cause, meaning.kind) == ("error", "exception")
+                return self._by_vocabulary(line, meaning) if vague else meaning
         return None
+
+    def alarm(self, line: str, *, raised: bool) -> Meaning | None:
+        """What one of a job's last lines means. `raised` if it is known to end a traceback."""
+        raw = line.encode()
+        heard = raised or (self._alarm.search(raw) and not self._quiet.search(raw))
+        if not heard or self._harmless.search(raw):
+            return None
+        return self._by_vocabulary(line, Meaning("error", "exception"))
 
     def sightings(self, line: str) -> Iterator[tuple[str, dict[str, Any]]]:
         for name, pattern in self._sightings:
             if found := pattern.search(line):
                 yield name, found.groupdict()
 
+    def _by_vocabulary(self, line: str, vague: Meaning) -> Meaning:
+        words = _PATH.sub("PATH", _SOURCE_FOLDERS.sub("", line[:_MESSAGE_CHARS]))
+        if not (matching := self._vocabulary.Match(words.encode())):
+            return vague
+        entry = self._data["vocabulary"][min(matching)]
+        return replace(vague, cause=entry["cause"], kind=entry.get("kind", vague.kind))
+
+    @cached_property
+    def _alarm(self) -> Any:
+        return _any_of(self._data["alarm"])
+
     @cached_property
     def _failures(self) -> Any:
-        """Gives the index of every rule that matches, in one pass over the line."""
-        rules = re2.Set.SearchSet(_options())
-        for rule in self._data["rule"]:
-            rules.Add(_joined(rule["patterns"]))
-        rules.Compile()
-        return rules
+        return _each_of([_joined(rule["patterns"]) for rule in self._data["rule"]])
+
+    @cached_property
+    def _vocabulary(self) -> Any:
+        return _each_of([b"(?i)" + _joined(entry["words"]) for entry in self._data["vocabulary"]])
 
     @cached_property
     def _meanings(self) -> list[tuple[Meaning, Any]]:
@@ -94,6 +120,15 @@ built_in = cache(Rules)
 
 def _any_of(patterns: Sequence[str]) -> Any:
     return re2.compile(_joined(patterns), _options())
+
+
+def _each_of(patterns: Sequence[bytes]) -> Any:
+    """Gives the index of every pattern that matches, in one pass over the line."""
+    found = re2.Set.SearchSet(_options())
+    for pattern in patterns:
+        found.Add(pattern)
+    found.Compile()
+    return found
 
 
 def _joined(patterns: Sequence[str]) -> bytes:

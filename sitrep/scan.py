@@ -19,11 +19,16 @@ CONTEXT_LINES = 3
 SURVIVED_AFTER = 3
 # A traceback that begins this far after the last failure is a new story.
 STALE_AFTER_LINES = 30
+# An error of no known wording is evidence only this near to the end of the log, or to an exit.
+LAST_WORDS_LINES = 20
+_LAST_WORDS_BYTES = 1 << 15
 # An exception that was announced as ignored comes within this many lines.
 _IGNORED_WITHIN_LINES = 100
 _TRACEBACK_BYTES = 2000
 _MAX_KEPT = 200
 _TIME_STAMP = re.compile(r"^\d{4}-\d\d-\d\dT[\d:.]+Z ")  # of a log saved from Actions
+_FRAME = re.compile(r'  File ".*", line \d+, in ')
+_EXCEPTION = re.compile(r"[\w.<>]*[A-Z]\w*(: |:?$)")
 
 
 @dataclass(slots=True)
@@ -59,8 +64,10 @@ def cpu_fallback(log: Path) -> Finding | None:
 
 def scan_log(log: Path, own_rules: Sequence[Rule] = ()) -> Scan:
     scanner = _Scanner(own_rules)
+    block = b""
     for block in blocks(log):
         scanner.feed(block)
+    scanner.hear_last_words(block, len(block))
     scanner.keep_pending()
     return scanner.scan
 
@@ -76,6 +83,7 @@ class _Scanner:
         self._last_failure = 0
         self._to_ignore = 0
         self._ignore_until = 0
+        self._requeued = self._restarted = False
 
     def feed(self, block: bytes) -> None:
         self._apply_own_rules(block)
@@ -90,6 +98,15 @@ class _Scanner:
         self.scan.findings += self._pending
         self._pending = []
 
+    def hear_last_words(self, block: bytes, end: int) -> None:
+        """If nothing else has failed, an error just before `end` is the evidence."""
+        if self._pending or self.scan.findings or self._line <= self._ignore_until:
+            return
+        alarms = [one for one in _alarms(block, end, self._line) if one.line > self._last_failure]
+        if end < len(block):  # Slurm cancels the rest of a step when one task exits
+            alarms = [one for one in alarms if one.rule.cause != "cancelled"]
+        self._pending = [one for one in alarms if one.rule.cause != "error"][:1] or alarms[-1:]
+
     def _apply_own_rules(self, block: bytes) -> None:
         wanted = [(pattern, rule) for pattern, rule in self._own if rule not in self._own_seen]
         lines = [decode(line.rstrip(b"\r")) for line in block.split(b"\n")] if wanted else []
@@ -103,12 +120,17 @@ class _Scanner:
 
     def _pass_over(self, block: bytes, start: int, end: int) -> None:
         self._line += block.count(b"\n", start, end)
-        if self._pending or not self.scan.trained:
+        if self._requeued and not self._restarted:
+            self._restarted = bool(built_in().restarted.search(block, start, end))
+        if self._pending or self._requeued or not self.scan.trained:
             steps = built_in().progress.finditer(block, start, end)
             seen = len(list(islice(steps, SURVIVED_AFTER)))
             self.scan.trained |= bool(seen)
             self._progress += seen
-            if self._progress >= SURVIVED_AFTER:
+            if self._progress >= SURVIVED_AFTER and self._restarted:
+                self.scan.findings = [one for one in self.scan.findings if one.kind == "own"]
+                self._pending, self._requeued, self._restarted = [], False, False
+            elif self._progress >= SURVIVED_AFTER:
                 self._pending = [one for one in self._pending if one.severity == "fatal"]
                 self.keep_pending()
             elif self._moved_on():
@@ -118,7 +140,7 @@ class _Scanner:
         return self._line - self._last_failure > STALE_AFTER_LINES
 
     def _look_at(self, block: bytes, start: int, end: int) -> None:
-        text = _TIME_STAMP.sub("", decode(block[start:end].rstrip(b"\r")))
+        text = _text(block[start:end])
         for name, groups in built_in().sightings(text):
             self._note(name, groups)
         traceback = block[max(start - _TRACEBACK_BYTES, 0) : start].rpartition(b"Traceback (")[2]
@@ -128,6 +150,10 @@ class _Scanner:
         if announced and not meaning.ends and meaning.severity != "fatal":
             self._to_ignore -= 1
             return
+        if (meaning.cause, meaning.kind) == ("error", "exit"):
+            self.hear_last_words(block, start)
+        if meaning.severity == "requeue":
+            self._requeued, self._restarted = True, False
         self._progress, self._last_failure = 0, self._line
         if len(self._pending) + len(self.scan.findings) < _MAX_KEPT or self._is_new(meaning):
             finding = _finding(Rule(meaning.cause, ""), meaning.kind, self._line, block, start, end)
@@ -159,6 +185,38 @@ class _Scanner:
             self.scan.startups[groups.get("stage"), groups["rank"]] += 1
         else:
             self.scan.seconds[name].append(float(groups["seconds"]))
+
+
+def _text(line: bytes) -> str:
+    return _TIME_STAMP.sub("", decode(line.rstrip(b"\r")))
+
+
+def _alarms(block: bytes, end: int, line: int) -> list[Finding]:
+    """The errors in the last lines before `end`, which is on `line`, that no training follows."""
+    rules = built_in()
+    lines = block[max(end - _LAST_WORDS_BYTES, 0) : end].split(b"\n")[-LAST_WORDS_LINES - 1 :]
+    start = end - len(b"\n".join(lines))
+    if rules.finished.search(block, start, end):
+        return []
+    alarms: list[Finding] = []
+    margin = None  # the width of what the launcher puts before each line of a traceback
+    for number, raw in enumerate(lines, line - len(lines) + 1):
+        text = _text(raw)
+        raised = margin is not None and bool(_EXCEPTION.match(text, margin))
+        if frame := _FRAME.search(text):
+            margin = frame.start()
+        elif not text[margin:].startswith(" "):
+            margin = None
+        if raised:  # the exception speaks for its traceback, and may be harmless
+            alarms = [one for one in alarms if "Traceback (" not in one.text]
+        if rules.progress.search(raw):
+            alarms = []
+        elif meaning := rules.alarm(text, raised=raised):
+            # It weighs no more than an exit, so that a job's own exit code can overrule it.
+            rule = Rule(meaning.cause, "")
+            alarms.append(_finding(rule, "exit", number, block, start, start + len(raw)))
+        start += len(raw) + 1
+    return alarms
 
 
 def _interesting_lines(block: bytes) -> Iterator[tuple[int, int]]:

@@ -127,6 +127,11 @@ def test_a_line_of_each_kind_is_recognised(project, cause, line):
         ),
         ("unknown", "srun: error: n2: task 9: Killed\n" + NCCL),
         ("collective", NCCL + "Fatal Python error: Aborted\n"),
+        (
+            "disk",
+            "slurmstepd: error: pyxis: failed to import docker image\n"
+            "slurmstepd: error: pyxis:     Write failed because No space left on device\n",
+        ),
         ("error", f"run.sh: line 2: nvtop: command not found\n{TRACEBACK}KeyError: 'x'\n"),
         (
             "device_oom",
@@ -169,6 +174,12 @@ def test_the_root_cause_beats_its_consequences(project, cause, text):
         "Exception ignored in: <function f>\n" * 2 + f"{TRACEBACK}OSError: closed\n" * 2,
         "n1:1:2 [0] NCCL WARN Failed to open libibverbs.so[.1]",
         "Error: 0.023",
+        f"ERROR: could not reach the metrics server\n{STEPS}",
+        "ERROR: could not reach the metrics server\n" + "working\n" * 40,
+        f"{STEPS}Training finished.\nE0418 10:00:00.0 1 client.cc:9] Failed to close the channel",
+        "E0418 10:00:00.0 1 rendezvous.cc:9] This thread has been waiting and may be stuck. Error",
+        "validation error: 0.12\nlast error: None",
+        f"{STEPS}E0418 10:00:00.0 1 python_hooks.cc:9] Can't import tensorflow.python.profiler",
         *(path.read_text() for path in sorted(DATA.glob("runs/*/*.log"))),
     ],
     ids=lambda text: text[:30],
@@ -197,6 +208,94 @@ def test_a_rank_that_died_counts_though_others_train_on(project, cause, line):
 )
 def test_the_traceback_says_what_the_message_does_not(project, cause, frame, line):
     text = f'{TRACEBACK}  File "lib.py", line 3, in {frame}\n    call()\n{line}\n'
+    assert explain(project, text)["cause"] == cause
+
+
+@pytest.mark.parametrize(
+    ("cause", "line"),
+    [
+        ("mesh", "ValueError: shard_map requires a non-empty mesh."),
+        ("mesh", "AssertionError: 6 heads are not a multiple of the 4 devices"),
+        ("device_oom", "RuntimeError: could not allocate 9 GiB for the workspace"),
+        ("host_oom", "RuntimeError: failed to allocate 9 GiB of pinned memory"),
+        ("collective", "RuntimeError: all-reduce did not finish"),
+        ("distributed_init", "RuntimeError: Failed to recognize coordinator address x"),
+        ("compile", "ValueError: Cannot lower jaxpr with verifier errors."),
+        ("gpu_driver", "RuntimeError: no usable GPU was found"),
+        ("missing_file", "ValueError: /data/c4 is not a directory."),
+        ("import", "ValueError: JAX requires ml_dtypes version 0.5 or newer"),
+        ("nan_loss", "RuntimeError: gradients are not finite"),
+        ("disk", "RuntimeError: the file system is full"),
+        ("error", "TypeError: step() got an unexpected keyword argument 'mesh'"),
+        ("error", "RuntimeError: tensorflow/compiler/xla/client.cc:9: no luck"),
+        ("error", "ValueError: bad header in /opt/nccl/mesh.yaml"),
+    ],
+)
+def test_an_unfamiliar_exception_is_known_by_its_words(project, cause, line):
+    assert explain(project, f"{TRACEBACK}{line}\n")["cause"] == cause
+
+
+@pytest.mark.parametrize(
+    ("cause", "text"),
+    [
+        ("error", "FATAL: giving up"),
+        ("error", "x: error: *** STEP 7.0 ON n1 CANCELLED AT 10:00 DUE TO TASK FAILURE ***"),
+        ("error", "[10:00:00] launcher | error: bad option"),
+        ("error", "E0418 10:00:00.0 1 main.cc:9] Could not parse the options"),
+        ("error", "Traceback (most recent call last):"),
+        ("error", f"{TRACEBACK}StopIteration"),
+        ("error", 'w3 |   File "a.py", line 1, in f\nw3 |     g()\nw3 | lib.GaveUp: no'),
+        ("container", "slurmstepd: error: pyxis: --container-image: argument required"),
+        ("scheduler", "sbatch: error: Unable to open file job.sh"),
+        ("collective", "n1:1:2 [0] NCCL WARN Bootstrap : no socket interface found"),
+        ("cancelled", "slurmstepd: error: *** STEP 7.0 ON n1 CANCELLED AT 2024-04-18T10:00:00 ***"),
+    ],
+)
+def test_an_error_of_any_shape_counts_when_it_is_the_last_thing_said(project, cause, text):
+    found = explain(project, f"{STEPS}{text}\ncleaning up\n")
+    assert (found["cause"], found["line"]) == (cause, 6 + text.count("\n"))
+
+
+@pytest.mark.parametrize(
+    ("cause", "line", "before"),
+    [
+        ("missing_file", 1, "cp: cannot stat 'vocab': No such file or directory"),
+        ("error", 2, "error: *** STEP 7.0 ON n1 CANCELLED AT 2024-04-18T10:00:00 ***"),
+    ],
+)
+def test_the_last_error_explains_an_exit(project, cause, line, before):
+    exits = "srun: error: n1: task 0: Exited with exit code 1\n" * 50
+    found = explain(project, f"{before}\n{exits}")
+    assert (found["cause"], found["line"]) == (cause, line)
+
+
+@pytest.mark.parametrize(
+    ("cause", "then"),
+    [
+        (None, f"Restoring checkpoint 100\n{STEPS}"),
+        (None, f"{STEPS}Training finished.\n"),
+        ("device_oom", f"Restoring checkpoint 100\n{STEPS}{OOM}"),
+        ("preempted", STEPS),  # ranks train on until the signal reaches them
+        ("preempted", "Restoring checkpoint 100\n"),
+    ],
+)
+def test_a_requeued_job_is_judged_by_its_last_attempt(project, cause, then):
+    requeue = TIME_LIMIT.replace("TIME LIMIT", "JOB REQUEUE")
+    assert explain(project, STEPS + requeue + NCCL + then)["cause"] == cause
+
+
+@pytest.mark.parametrize(
+    ("cause", "file", "frame", "line"),
+    [
+        ("mesh", "jax/_src/mesh.py", "__new__", "AssertionError"),
+        ("distributed_init", "jax/_src/distributed.py", "initialize", "KeyError: 'SLURM_NTASKS'"),
+        ("import", "flax/core.py", "<module>", "TypeError: f() takes 1 argument"),
+        ("error", "flax/core.py", "apply", "TypeError: f() takes 1 argument"),
+    ],
+)
+def test_so_does_the_file_that_raised(project, cause, file, frame, line):
+    where = f'  File "/lib/site-packages/{file}", line 3, in {frame}\n    f()\n'
+    text = TRACEBACK.replace("main()", "import lib") + where + line
     assert explain(project, text)["cause"] == cause
 
 
