@@ -85,6 +85,8 @@ class SuiteCases:
                 command=tuple(
                     fill(text, values, place, problems) for text, place in self._words(entry, shape)
                 ),
+                preset_words=len(self.runner.command(shape)) if self.runner else 0,
+                params={key: values[key] for key in (own if self.runner else stated)},
                 env=environment(self.suite) | environment(entry),
                 limits=self._limits(levels),
                 metrics=metrics,

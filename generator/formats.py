@@ -47,7 +47,7 @@ def _cron_values(field: str, name: str, allowed: range, words: tuple[str, ...]) 
             if first <= last:
                 values.update(range(first, last + 1, int(span[3] or 1)))
                 continue
-        raise ValueError(f"has the {name} '{part}'; a {name} is {allowed[0]} to {allowed[-1]}")
+        raise ValueError(f"has the {name} '{part}'; it must be from {allowed[0]} to {allowed[-1]}")
     return values
 
 

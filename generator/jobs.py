@@ -56,7 +56,9 @@ class SuiteJob:
 
 
 def self_hosted(labels: tuple[str, ...]) -> bool:
-    return not (len(labels) == 1 and re.match(r"(ubuntu|macos|windows)-", labels[0]))
+    """Any label but GitHub's standard ones may be someone's own machine, even ubuntu-gpu."""
+    standard = r"(ubuntu|macos|windows)-(latest|slim|[\d.]+)(-arm)?"
+    return not (len(labels) == 1 and re.fullmatch(standard, labels[0]))
 
 
 def secrets_in(settings: Iterable[Setting | None]) -> list[Lookup]:

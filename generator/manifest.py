@@ -1,5 +1,6 @@
 """From a manifest file to a plan, with every problem reported in one pass."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -7,7 +8,7 @@ from perfmatrix.cluster import HOSTED_RUNNER, Cluster, Slurm
 from perfmatrix.errors import InputError, Problem, suggest
 from perfmatrix.generator import values
 from perfmatrix.generator.cases import SuiteCases
-from perfmatrix.generator.document import Section, read_document
+from perfmatrix.generator.document import Items, Section, read_document
 from perfmatrix.generator.pins import pins
 from perfmatrix.generator.pipeline import read_pipeline
 from perfmatrix.generator.schema import validate
@@ -18,6 +19,7 @@ from perfmatrix.units import parse_bytes, parse_ratio
 
 MAX_CASES = 10_000
 
+_NOT_ONE_JOB = re.compile(r"-[aMWQ]|--(array|clusters?|wait|wrap|test-only|quiet)($|[= ])")
 _ANY_BACKEND = {
     "backend",
     "gpus_per_node",
@@ -142,6 +144,10 @@ def _slurm(section: Section, problems: list[Problem]) -> Slurm:
     options = values.settings(section, "partition", "account", "qos", "constraint")
     lists = ("sbatch_args", "srun_args", "mounts", "setup", "output_exclude")
     options |= {key: tuple(section[key]) for key in lists if key in section}
+    for word, place in zip(args := section.get("sbatch_args", Items()), args.places, strict=True):
+        if _NOT_ONE_JOB.match(word):
+            message, hint = f"a job submitted with {word} could not be followed", "remove it"
+            problems.append(Problem(message, "bad-value", place, hint))
     if "output_limit" in section:
         options["output_limit_bytes"] = parse_bytes(section["output_limit"])
     return Slurm(
@@ -209,6 +215,7 @@ def _clashes(suites: Iterable[Suite]) -> Iterable[Problem]:
     """Letter case does not tell names apart, for GitHub or for some file systems."""
     names: dict[str, Suite] = {}
     artifacts: dict[tuple[str, str], Case] = {}
+    baselines: dict[tuple[Path, str], Case] = {}
     for suite in suites:
         if (other := names.setdefault(suite.name.lower(), suite)) is not suite:
             message = f"the suites {other.name} and {suite.name} differ only in letter case"
@@ -216,8 +223,16 @@ def _clashes(suites: Iterable[Suite]) -> Iterable[Problem]:
         for case in suite.cases:
             first = artifacts.setdefault((suite.artifact_prefix.lower(), case.name.lower()), case)
             if first is case:
-                continue
-            if first.suite != case.suite:
+                first = (
+                    baselines.setdefault((suite.baselines, case.name.lower()), case)
+                    if case.metrics
+                    else case
+                )
+                if first is case:
+                    continue
+                message = f"{case.id} and {first.id} would share one baseline"
+                hint = "give the suites different folders as baselines"
+            elif first.suite != case.suite:
                 message = f"{case.id} and {first.id} would share one artifact"
                 hint = "give the suites different values of artifact_prefix"
             elif first.place == case.place:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from perfmatrix.launcher.settings import Redactor
+from perfmatrix.launcher.redact import Redactor
 
 # A line that never ends is written out in parts of about this size.
 MAX_PENDING_BYTES = 1 << 20

@@ -15,10 +15,11 @@ from uuid import uuid4
 from perfmatrix import actions
 from perfmatrix.causes import Diagnosis
 from perfmatrix.cluster import Cluster
+from perfmatrix.git import GitError, git_text
 from perfmatrix.launcher.backend import Backend, Job
 from perfmatrix.launcher.local import LocalBackend
 from perfmatrix.launcher.log import Log
-from perfmatrix.launcher.settings import Redactor
+from perfmatrix.launcher.redact import Redactor
 from perfmatrix.launcher.slurm.backend import SlurmBackend
 from perfmatrix.plan import Case, Plan
 from perfmatrix.result import Attempt, CaseFolder, Result
@@ -50,7 +51,8 @@ class Runner:
     def __init__(self, plan: Plan, out: Path, diagnose: Diagnose, watcher: Watcher) -> None:
         self.stop = threading.Event()
         self._plan, self._out, self._diagnose, self._watcher = plan, out, diagnose, watcher
-        self._run = _this_run()
+        self._run = _this_run(plan.manifest)
+        self._redactor = Redactor(plan)
         self._backends: dict[str, Backend] = {}
 
     def __enter__(self) -> Self:
@@ -131,7 +133,7 @@ class Runner:
 
     def _job(self, case: Case, folder: CaseFolder, name: str, earlier: tuple[Attempt, ...]) -> Job:
         folder.output.mkdir(exist_ok=True)
-        redactor, watcher = Redactor(case), self._watcher
+        redactor, watcher = self._redactor, self._watcher
         log = Log(folder.log, redactor, lambda text: watcher.output(case, text))
 
         def progress(state: str) -> None:
@@ -140,12 +142,11 @@ class Runner:
         return Job(case, name, folder, log, self.stop, progress, earlier)
 
     def _close(self, job: Job, attempt: Attempt) -> Attempt:
-        redactor = Redactor(job.case)
         job.log.flush()
         if attempt.detail:
             job.log.note(attempt.detail)
-        redactor.clean_folder(job.folder.output)
-        return replace(attempt, job_name=job.name, detail=redactor.text(attempt.detail))
+        self._redactor.clean_folder(job.folder.output)
+        return replace(attempt, job_name=job.name, detail=self._redactor.text(attempt.detail))
 
     def _folders(self, case: Case) -> Iterator[tuple[int, CaseFolder]]:
         prefix = self._plan.suites[case.suite].artifact_prefix
@@ -166,10 +167,14 @@ class Runner:
         raise AssertionError("the folders never run out")
 
 
-def _this_run() -> Result:
+def _this_run(manifest: Path) -> Result:
     """What every result of this run has in common."""
     if not (run_id := os.environ.get("GITHUB_RUN_ID")):
-        return Result((), run_id=time.strftime("%Y%m%d%H%M%S", time.gmtime()))
+        try:
+            commit = git_text("rev-parse", "--verify", "HEAD", cwd=manifest.absolute().parent)
+        except GitError:
+            commit = None
+        return Result((), run_id=time.strftime("%Y%m%d%H%M%S", time.gmtime()), commit=commit)
     return Result(
         (),
         run_id=run_id,

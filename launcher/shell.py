@@ -186,6 +186,9 @@ class SshShell(Shell):
     def _connect(self, deadline: Deadline) -> None:
         """Leaves a master connection in the background. The key is on disk only meanwhile."""
         key = self._folder / "key"
+        if self._ssh.key and "PRIVATE KEY" not in resolve(self._ssh.key):
+            detail = "ssh.key must hold the text of a private key, not a path or a public key"
+            raise ClusterError("ssh", detail, passing=False)
         options = {
             "BatchMode": "yes",
             "StrictHostKeyChecking": "yes",

@@ -69,6 +69,11 @@ class Diagnosis:
         known = CAUSES.get(self.cause)
         return bool(self.infrastructure) and (known is None or known.retried)
 
+    def excused_by(self, known_failure: str | None) -> bool:
+        """What is known about a case says nothing of a night on which it was not even tried."""
+        untried = ("ssh", "scheduler", "queue_timeout", "cancelled", "build")
+        return known_failure is not None and self.cause not in untried
+
     @property
     def at_fault(self) -> str:
         return {True: "infrastructure", False: "product", None: "not known"}[self.infrastructure]

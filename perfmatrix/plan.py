@@ -86,6 +86,8 @@ class Case:
     image: str | None
     # Templates in which only what the backend decides is left open; see `argv`.
     command: tuple[str, ...]
+    preset_words: int  # how many of them the preset wrote
+    params: Mapping[str, str]
     env: Mapping[str, Setting]  # the suite's and the case's; the cluster's comes beneath
     limits: Limits
     metrics: Mapping[str, Metric]
@@ -130,9 +132,13 @@ class Case:
         return self.argv(output=output, python="python3", workload="transformer.py")
 
     def workload(self) -> dict[str, Any]:
-        """What must be the same for two runs to be compared. The image and `env` are under test."""
-        command = self.argv(output="$output", python="python3", workload="transformer.py")
-        return self.shape.counts() | {"command": command}
+        """What must be the same for two runs to be compared. The image and `env` are under test.
+
+        A preset's own flags are left out, so that a release may add one and keep users' baselines.
+        """
+        written = self.argv(output="$output", python="", workload="")[self.preset_words :]
+        params = {f"params.{name}": value for name, value in sorted(self.params.items())}
+        return self.shape.counts() | {"framework": self.framework, **params, "command": written}
 
     def lookups(self) -> list[Lookup]:
         settings: list[Setting | None] = list({**self.cluster.env, **self.env}.values())

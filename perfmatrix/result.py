@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, get_args, get_origin, get_type_hints
 
@@ -104,7 +104,10 @@ class Result:
             result: Result = _restore(cls, document)
             if not result.attempts:
                 raise ValueError("it lists no attempt")
-        except (ValueError, TypeError) as error:
+            # A script may have changed the two keys it knows. A failure in either place stands.
+            if result.final.ok and not (outcome := _slurm_outcome(document)).ok:
+                result = replace(result, attempts=(*result.attempts[:-1], outcome))
+        except (ValueError, TypeError, OverflowError) as error:
             raise ValueError(f"{path} is not a status file: {error}") from None
         return result
 
@@ -135,4 +138,6 @@ def _restore(kind: Any, value: Any) -> Any:
         hints = get_type_hints(kind)
         names = [one.name for one in fields(kind) if one.name in value]
         return kind(**{name: _restore(hints[name], value[name]) for name in names})
+    if kind is float and not 0 <= float(value) < 1e11:
+        raise ValueError(f"{value} is not a time in seconds")
     return kind(value)

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Collection as Container
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -11,12 +11,15 @@ from perfmatrix import actions
 from perfmatrix.causes import Diagnosis
 from perfmatrix.plan import Case, Plan
 from perfmatrix.sitrep.across import scaling, with_parity
+from perfmatrix.sitrep.baselines import baseline_path
 from perfmatrix.sitrep.collect import Collection
 from perfmatrix.sitrep.history.records import Record, Run
 from perfmatrix.sitrep.history.trends import analyse
 from perfmatrix.sitrep.jobs import UNTRUSTED, Needs, OtherJob, folded_job, workflow_jobs
 from perfmatrix.sitrep.judge import Judged, judge, unmeasured
 from perfmatrix.sitrep.report import Report
+from perfmatrix.text import shorten
+from perfmatrix.units import count
 
 
 def build_report(
@@ -50,9 +53,13 @@ def build_report(
     scalings = {
         name: found for name in suites if (found := scaling(plan.suites[name], suites[name]))
     }
-    return Report(
-        plan, _run(cases, sources), cases, [*jobs, *folded.values()], collection.warnings, scalings
-    )
+    run = _run(cases, sources)
+    warnings = [
+        *collection.warnings,
+        *_from_earlier_runs(cases, run),
+        *_without_baselines(plan, suites),
+    ]
+    return Report(plan, run, cases, [*jobs, *folded.values()], warnings, scalings)
 
 
 def with_history(report: Report, stored: Sequence[Record], warnings: Sequence[str]) -> Report:
@@ -79,11 +86,29 @@ def why_not_recorded(report: Report) -> str | None:
     return None
 
 
+def _from_earlier_runs(cases: Sequence[Judged], run: Run) -> list[str]:
+    ids = [one.case.id for one in cases if one.found and one.found.run_id not in (None, run.id)]
+    listed = shorten(", ".join(ids), 300)
+    return (
+        [f"results from runs before {run.id} stand for {count(len(ids), 'case')}: {listed}"]
+        if ids
+        else []
+    )
+
+
+def _without_baselines(plan: Plan, suites: Mapping[str, Sequence[Judged]]) -> Iterator[str]:
+    """Says where it looked, since a mistyped folder looks just like a new suite."""
+    for name, cases in suites.items():
+        suite = plan.suites[name]
+        if number := sum(
+            one.status == "ungated" and not baseline_path(suite, one.case).exists() for one in cases
+        ):
+            yield f"{suite.baselines} has no baseline for {count(number, 'case')} of {name}"
+
+
 def _not_built(case: Case, job: OtherJob) -> Judged:
     diagnosis = Diagnosis.of("build", f"not run, because of the {job.name}: {job.summary}")
-    # A case that is known to fail was not even tried.
-    failed = unmeasured(replace(case, known_failure=None), "failed", "the case was not run")
-    return replace(failed, diagnosis=diagnosis)
+    return replace(unmeasured(case, "failed", "the case was not run"), diagnosis=diagnosis)
 
 
 def _run(cases: Sequence[Judged], sources: Mapping[str, str]) -> Run:

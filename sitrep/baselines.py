@@ -24,6 +24,7 @@ class Expected:
     unit: str
     spread: float | None = None  # between the runs, or within the run if there was only one
     curve: list[Point] = field(default_factory=list)
+    points: int | None = None  # how many the run logged
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +33,7 @@ class Baseline:
     last_step: int | None = None
     workload: Mapping[str, Any] | None = None
     hardware: str | None = None
+    device: str | None = None
     runs: list[dict[str, Any]] = field(default_factory=list)
 
     def to_json(self, case: Case) -> str:
@@ -58,11 +60,16 @@ def read_baseline(path: Path, case: Case) -> Baseline | None:
             last_step=int(_finite(document["last_step"])) if document.get("last_step") else None,
             workload=dict(document["workload"]) if document.get("workload") else None,
             hardware=document.get("hardware"),
-            runs=list(document.get("runs", ())),
+            device=document.get("device"),
+            runs=[dict(one) for one in document.get("runs", ())],
         )
     except KeyError as error:
         raise ValueError(f"{path} is not a baseline: it has no {error}") from None
-    except (ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
+    except (TypeError, AttributeError):
+        raise ValueError(
+            f"{path} is not a baseline: a value is null, or of the wrong kind"
+        ) from None
+    except (ValueError, OverflowError) as error:
         raise ValueError(f"{path} is not a baseline: {error}") from None
 
 
@@ -75,13 +82,19 @@ def incomparable(baseline: Baseline, case: Case, result: Result) -> str | None:
     hardware = result.final.hardware
     if baseline.hardware and hardware and baseline.hardware != hardware:
         return f"it is from {baseline.hardware}, and this run from {hardware}"
+    steps = (result.size or case.stated_size).steps
+    if not baseline.workload and steps and steps < (baseline.last_step or 0):
+        return f"it goes on to step {baseline.last_step}, and this case has {steps} steps"
     ours = workload_of(case, result)
     for key, theirs in (baseline.workload or {}).items():
-        if key == "command" and theirs != ours.get(key):
-            old, new = _difference(theirs, ours[key]), _difference(ours[key], theirs)
-            return f"its command had {old}, and this run's has {new}"
-        if theirs != ours.get(key):
-            return f"its {key} was {theirs}, and this run's is {ours.get(key)}"
+        if theirs == (now := ours.get(key)):
+            continue
+        if isinstance(theirs, list) and isinstance(now, list):
+            old, new = ([str(word) for word in words] for words in (theirs, now))
+            return (
+                f"its {key} had {_difference(old, new)}, and this run's has {_difference(new, old)}"
+            )
+        return f"its {key} was {theirs}, and this run's is {now}"
     return None
 
 
@@ -89,7 +102,7 @@ def _difference(words: list[str], others: list[str]) -> str:
     """The first word that is not in `others` at the same place, with the flag before it."""
     index = next((n for n, word in enumerate(words) if others[n : n + 1] != [word]), len(words))
     if index == len(words):
-        return "nothing more"
+        return "no more words"
     flagged = index and words[index - 1].startswith("-") and not words[index].startswith("--")
     return shlex.join(words[index - bool(flagged) : index + 1])
 
@@ -97,16 +110,12 @@ def _difference(words: list[str], others: list[str]) -> str:
 def _expected(document: Mapping[str, Any]) -> Expected:
     curve = [(int(_finite(step)), _finite(value)) for step, value in document.get("curve", ())]
     spread = None if document.get("spread") is None else float(document["spread"])
-    return Expected(_finite(document["value"]), str(document["unit"]), spread, curve)
+    points = int(_finite(document["points"])) if document.get("points") else None
+    return Expected(_finite(document["value"]), str(document["unit"]), spread, curve, points)
 
 
 def _from_toolbox(document: Mapping[str, Any], case: Case) -> Baseline:
     """Speed is taken from `step_times`, since `step_time_avg` includes compilation."""
-    preset = PRESETS.get(case.framework or "")
-    if not preset:
-        raise ValueError(
-            "the unit of its step_times depends on a framework, and the suite has none"
-        )
     first, last, interval = (
         int(_finite(document[key])) for key in ("start_step", "end_step", "step_interval")
     )
@@ -118,6 +127,11 @@ def _from_toolbox(document: Mapping[str, Any], case: Case) -> Baseline:
         raise ValueError(f"it has {len(steps)} steps, {len(losses)} losses and {len(times)} times")
     if min(times) <= 0:
         raise ValueError("one of its step_times is not above zero")
+    preset = PRESETS.get(case.framework or "")
+    if not preset:
+        raise ValueError(
+            "the unit of its step_times depends on a framework, and the suite has none"
+        )
     times = [1 / one for one in times] if preset.toolbox_rate else times
     metrics = {
         "step_time": Expected(median(times[warmup_length(times, 1) :]), "s"),

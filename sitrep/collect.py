@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -36,15 +36,16 @@ class Collection:
     warnings: list[str] = field(default_factory=list)
 
 
-def collect(plan: Plan, artifacts: Path, scratch: Path) -> Collection:
+def collect(plan: Plan, sources: Iterable[Path], scratch: Path) -> Collection:
     """Archives are unpacked under `scratch`, which must outlive the use of the result."""
     collector = _Collector(plan, scratch)
-    if artifacts.is_dir():
-        collector.walk(artifacts, depth=0)
-    elif artifacts.exists():
-        collector.open_archive(artifacts, depth=0)
-    else:
-        collector.found.warnings.append(f"there is no {artifacts}")
+    for source in sources:
+        if source.is_dir():
+            collector.walk(source, depth=0)
+        elif source.exists():
+            collector.open_archive(source, depth=0)
+        else:
+            collector.found.warnings.append(f"the artifacts folder {source} does not exist")
     return collector.found
 
 
@@ -125,10 +126,15 @@ class _Collector:
         if case:
             self._keep(case, Found(folder, result, problem, run_id, attempt))
         elif folder.status.exists():
-            hint = f"; no suite with a case of that name has the artifact_prefix {prefix}"
-            named = prefix and folder.name.lower() in self._named and not (result and result.case)
-            warning = f"{folder.status} is not the result of exactly one planned case"
-            self.found.warnings.append(warning + (hint if named else ""))
+            if result and result.case:
+                why = f"the manifest has no {result.case}"
+            elif folder.name.lower() not in self._named:
+                why = f"no case is named {folder.name}; see `perfmatrix matrix`"
+            elif prefix:
+                why = f"no suite with such a case has the artifact_prefix {prefix}"
+            else:
+                why = "several suites have such a case, and its folder does not say which"
+            self.found.warnings.append(f"{folder.status} was not used: {why}")
 
     def _case(self, name: str, prefix: str | None, folders: tuple[str, ...] = ()) -> Case | None:
         """Two suites may each have a case of this name, so the folder has to say which."""

@@ -68,7 +68,10 @@ def _compare(verdict: Verdict, value: float, baseline: float) -> Verdict:
             if _excess(ours, theirs, metric) > 0:
                 detail = f"at step {step}, {_describe(ours, theirs, metric)}"
                 return replace(verdict, name="regressed", detail=detail)
-        if shared and series.numbered:  # a longer run is compared where the baseline ends
+        if series.numbered and not shared:
+            return replace(verdict, detail="not comparable: the baseline has none of its steps")
+        if series.numbered and shared[-1][0] != series.points[-1][0]:
+            # A longer run is compared where the baseline ends.
             _, value, baseline = shared[-1]
     detail = _describe(value, baseline, metric)
     if (excess := _excess(value, baseline, metric)) >= 0:

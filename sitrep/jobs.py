@@ -31,7 +31,7 @@ class OtherJob:
 class Needs:
     """What a generated workflow tells its report job about the jobs before it."""
 
-    results: Mapping[str, tuple[str, ...]]  # by job: its result, and the image it built
+    results: Mapping[str, tuple[str, ...]]  # by job: its result, and the digest it built
     selected: Collection[str] | None  # None if the plan job failed, and chose nothing
     untrusted: Collection[str]  # jobs, and suites as `suite:NAME`
 
@@ -47,7 +47,9 @@ def workflow_jobs(plan: Plan, needs: Needs) -> Iterator[OtherJob]:
             why = UNTRUSTED if job in needs.untrusted else "this run does not need it"
             return OtherJob(name, "skipped", why, job, badge)
         if outcome(job) == "success":
-            image = next(iter(needs.results[job][1:]), None)
+            image = next(
+                (f"{pipeline.registry}@{digest}" for digest in needs.results[job][1:]), None
+            )
             return OtherJob(name, "passed", image or "", job, badge, image)
         blocker = next((one for one in earlier if outcome(one) != "success"), None)
         said = {"failure": "it failed; see its log", "cancelled": "it was cancelled or timed out"}

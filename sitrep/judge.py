@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Literal
 
 from perfmatrix.causes import Diagnosis
@@ -9,13 +10,13 @@ from perfmatrix.metric import Metric
 from perfmatrix.plan import Case, Plan, Size
 from perfmatrix.presets import PRESETS
 from perfmatrix.result import Result
-from perfmatrix.sitrep.baselines import baseline_path, incomparable, read_baseline
+from perfmatrix.sitrep.baselines import Baseline, baseline_path, incomparable, read_baseline
 from perfmatrix.sitrep.collect import Found
 from perfmatrix.sitrep.explain import diagnose, explain_log, fell_back_to_cpu
 from perfmatrix.sitrep.gates import Verdict, gate
 from perfmatrix.sitrep.measure import Measurement, Reading, attempt_times, measure
 from perfmatrix.sitrep.scan import scan_log
-from perfmatrix.sitrep.soundness import invalid_metric, stopped_short
+from perfmatrix.sitrep.soundness import invalid_metric, lost_gpus, lost_points, stopped_short
 
 Status = Literal["passed", "ungated", "regressed", "failed", "missing", "skipped"]
 STATUSES: tuple[Status, ...] = ("failed", "missing", "regressed", "ungated", "passed", "skipped")
@@ -39,7 +40,7 @@ class Judged:
 
     @property
     def known(self) -> bool:
-        return self.status == "failed" and self.case.known_failure is not None
+        return bool(self.diagnosis and self.diagnosis.excused_by(self.case.known_failure))
 
     @property
     def recovered(self) -> bool:
@@ -77,8 +78,10 @@ def unmeasured(case: Case, status: Status, why: str) -> Judged:
     return Judged(case, status, verdicts=verdicts)
 
 
-def inspect(plan: Plan, case: Case, found: Found | None, last_step: int | None = None) -> Judged:
-    """Whether the case ran well, and what it measured, without a look at its baseline."""
+def inspect(
+    plan: Plan, case: Case, found: Found | None, baseline: Baseline | None = None
+) -> Judged:
+    """Whether the case ran well, and what it measured, before any gate."""
     if not found:
         return unmeasured(case, "missing", "there is no result")
     folder, result = found.folder, found.result
@@ -98,15 +101,15 @@ def inspect(plan: Plan, case: Case, found: Found | None, last_step: int | None =
     )
     size = result.size or case.stated_size
     measurement = _with_throughput(measurement, size, case)
-    invalid = invalid_metric(measurement)
-    # After either of these, no number of the run means what it should.
-    unsound = fell_back_to_cpu(result.final, folder.log) or stopped_short(
-        measurement, size.steps or last_step
+    # After any of these, no number of the run means what it should.
+    unsound = (
+        fell_back_to_cpu(result.final, folder.log)
+        or stopped_short(measurement, size.steps or (baseline.last_step if baseline else None))
+        or (lost_points(measurement, baseline) if baseline else None)
     )
+    invalid = invalid_metric(measurement)
     diagnosis = invalid if invalid and invalid.cause == "nan_loss" else unsound or invalid
-    if diagnosis and diagnosis.cause == "no_metrics" and folder.log.is_file():
-        # `srun ... | tee` turns a crash into exit code 0.
-        diagnosis = explain_log(scan_log(folder.log, plan.rules)) or diagnosis
+    diagnosis = _from_log(plan, folder.log, measurement, diagnosis)
     readings = {
         name: replace(one, problem=one.problem or unsound.evidence) if unsound else one
         for name, one in measurement.readings.items()
@@ -131,15 +134,17 @@ def inspect(plan: Plan, case: Case, found: Found | None, last_step: int | None =
 
 def judge(plan: Plan, case: Case, found: Found | None) -> Judged:
     suite = plan.suites[case.suite]
-    baseline, damage, notes = None, None, []
+    baseline, fault, notes = None, None, []
     try:
         baseline = read_baseline(baseline_path(suite, case), case) if case.metrics else None
     except ValueError as error:
-        damage = str(error)
+        hint = "Mend the baseline file, or write it anew with `perfmatrix baseline update`."
+        fault = replace(Diagnosis.of("error", str(error)), hint=hint)  # so its gates have not held
     if baseline and found and found.result and (why := incomparable(baseline, case, found.result)):
+        fault = lost_gpus(case, found.result, baseline)
         baseline = None
         notes.append(f"not comparable with the baseline: {why}")
-    judged = inspect(plan, case, found, baseline.last_step if baseline else None)
+    judged = inspect(plan, case, found, baseline)
     expected = baseline.metrics if baseline else {}
     verdicts = {
         name: gate(one.reading, expected.get(name)) for name, one in judged.verdicts.items()
@@ -149,6 +154,8 @@ def judge(plan: Plan, case: Case, found: Found | None) -> Judged:
         for name, one in verdicts.items()
         if one.name == "ungated" and one.detail
     ]
+    if baseline and baseline.workload:  # one of ours, which had every metric of its day
+        notes += [f"the baseline has no {name}" for name in verdicts if name not in expected]
     judged = replace(
         judged,
         verdicts=verdicts,
@@ -157,11 +164,8 @@ def judge(plan: Plan, case: Case, found: Found | None) -> Judged:
     )
     if not judged.finished_well:
         return judged
-    if damage:  # a gate that cannot be read has not held
-        hint = "Mend the baseline file, or write it anew with `perfmatrix baseline update`."
-        return replace(
-            judged, status="failed", diagnosis=replace(Diagnosis.of("error", damage), hint=hint)
-        )
+    if fault:
+        return replace(judged, status="failed", diagnosis=fault)
     if any(one.name == "regressed" for one in verdicts.values()):
         return replace(judged, status="regressed")
     ungated = any(
@@ -177,6 +181,19 @@ def _why_failed(plan: Plan, found: Found) -> Diagnosis:
     from_log = explain_log(scan_log(log, plan.rules)) if log.is_file() else None
     hint = "The result is incomplete or damaged. Run the case again."
     return from_log or replace(Diagnosis.of("unknown", found.problem or ""), hint=hint)
+
+
+def _from_log(
+    plan: Plan, log: Path, measurement: Measurement, diagnosis: Diagnosis | None
+) -> Diagnosis | None:
+    """`srun ... | tee` turns a crash into exit code 0, and a regex for digits passes over a NaN."""
+    series = (one.series for name, one in measurement.readings.items() if "loss" in name.lower())
+    by_regex = any(one and one.origin == "log" for one in series)
+    unexplained = diagnosis and diagnosis.cause == "no_metrics"
+    if not (log.is_file() and (unexplained or (by_regex and not diagnosis))):
+        return diagnosis
+    found = explain_log(scan_log(log, plan.rules))
+    return found if found and (unexplained or found.cause == "nan_loss") else diagnosis
 
 
 def _history(found: Found) -> tuple[str, ...]:

@@ -21,7 +21,8 @@ class Tagging:
     why_not: str = ""
 
 
-def taggings(plan: Plan, sitrep: Mapping[str, Any]) -> Iterator[Tagging]:
+def taggings(plan: Plan, sitrep: Mapping[str, Any], date: str, newest: bool) -> Iterator[Tagging]:
+    tags = ["latest"] * newest + [f"nightly-{date}"]
     built = {job["id"]: job["image"] for job in sitrep["other_jobs"] if job["status"] == "passed"}
     for one in plan.pipeline.publications:
         suites = [name for name, suite in plan.suites.items() if suite.build in one.builds]
@@ -31,7 +32,6 @@ def taggings(plan: Plan, sitrep: Mapping[str, Any]) -> Iterator[Tagging]:
         elif failed and one.needs_passing_suites:
             yield Tagging(one.image, [], f"{' and '.join(failed)} did not pass")
         else:
-            tags = ("latest", f"nightly-{sitrep['run']['date'][:10]}")
             flags = [word for tag in tags for word in ("--tag", f"{one.repository}:{tag}")]
             sources = [built[build.id] for build in one.builds]
             yield Tagging(one.image, ["docker", "buildx", "imagetools", "create", *flags, *sources])

@@ -67,8 +67,9 @@ def _baseline(runs: Sequence[Judged]) -> Baseline:
             continue
         value = median(values)
         spread = stdev(values) / abs(value) if len(values) > 1 and value else readings[0].spread
+        curve = _curve(readings) if metric.curve else []
         metrics[name] = Expected(
-            value, metric.unit, spread, _curve(readings) if metric.curve else []
+            value, metric.unit, spread, curve, min(len(one.points) for one in readings)
         )
         last_steps += [one.points[-1][0] for one in readings if one.series and one.series.numbered]
     return Baseline(
@@ -76,6 +77,7 @@ def _baseline(runs: Sequence[Judged]) -> Baseline:
         last_step=min(last_steps, default=None),
         workload=workload_of(case, result),
         hardware=result.final.hardware,
+        device=result.final.device,
         runs=[_provenance(run) for run in runs],
     )
 
@@ -96,6 +98,7 @@ def _provenance(run: Judged) -> dict[str, Any]:
         "url": run.result.run_url,
         "commit": run.result.commit,
         "image": run.result.image,
+        "nodes": run.result.final.nodes,
         "date": started and datetime.fromtimestamp(started, UTC).date().isoformat(),
     }
     return {key: value for key, value in record.items() if value}

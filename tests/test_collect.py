@@ -47,6 +47,17 @@ def test_the_latest_attempt_wins_even_if_it_is_damaged(project):
     assert project.sitrep().statuses["t5x/a"] == "failed"
 
 
+def test_several_folders_are_read_as_one(project):
+    project.manifest(TWO_SUITES)
+    artifact(project, "a", folder="results/T5X-7-a")
+    artifact(project, "a-2", folder="more")
+    assert list(project.sitrep("--artifacts", "more").statuses.values()) == [
+        "missing",
+        "passed",
+        "passed",
+    ]
+
+
 def test_our_own_result_is_known_by_its_content_wherever_it_lies(project):
     project.manifest(TWO_SUITES.replace("[x]", "['true']"))
     project.run("run", "perf.yaml", "--case", "t5x", "--out", "first")

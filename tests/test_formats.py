@@ -1,9 +1,12 @@
 """What a release has stored must open, whole, in every later one. Never edit the samples."""
 
 import json
+import math
 import shutil
 
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from tests.project import DATA
 
@@ -30,3 +33,22 @@ def test_a_file_from_a_later_release_says_so(project, file):
     (path,) = project.root.glob(file)
     path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2}))
     assert "version 2 needs a newer perfmatrix" in project.sitrep("--history", "history").out
+
+
+@pytest.mark.parametrize(
+    "file", ["results/*/*-status.json", "baselines/*/*.json", "history/*/runs/*"]
+)
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=25)
+@given(st.randoms(), st.sampled_from([None, -1, 1e15, math.nan, "", "x", [], [None], {}, {"a": 1}]))
+def test_no_value_in_a_stored_file_costs_the_report(project, file, random, value):
+    shutil.copytree(DATA / "formats/v1", project.root, dirs_exist_ok=True)
+    path = min(project.root.glob(file))
+    holder = document = json.loads(path.read_text())
+    while True:
+        key = random.choice(list(holder) if isinstance(holder, dict) else range(len(holder)))
+        if not (isinstance(holder[key], dict | list) and holder[key] and random.random() < 0.8):
+            break
+        holder = holder[key]
+    holder[key] = value
+    path.write_text(json.dumps(document))
+    assert len(project.sitrep("--history", "history").cases) == 1

@@ -120,7 +120,7 @@ def test_a_budget_that_cannot_fit_the_runner_is_refused(project):
         "perf.yaml:5:66: s/1DP1FSDP1TP1PP may take 7h25m (queue_limit 1h + 2 x time_limit 3h + 25m "
         "to set up and upload), but GitHub ends a job on a hosted runner after 6h [over-budget]"
     )
-    project.manifest(manifest % ", runs_on: self-hosted")
+    project.manifest(manifest % ", runs_on: ubuntu-gpu")
     job = jobs(project)["run-s"]
     assert job["timeout-minutes"] == 445
     assert "head.repo.full_name == github.repository" in job["if"]

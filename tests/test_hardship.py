@@ -65,7 +65,7 @@ def test_a_closed_pipe_ends_quietly(project):
     )
     process.stdout.close()
     assert process.communicate()[1] == b""
-    assert process.returncode in (1, -signal.SIGPIPE)
+    assert process.returncode == 128 + signal.SIGPIPE
 
 
 def test_a_billion_cases_are_refused_within_a_gigabyte(project):

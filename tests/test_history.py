@@ -219,6 +219,11 @@ class TestBranch:
             == "brightgreen"
         )
 
+    def test_a_laptops_run_cannot_freeze_the_badges(self, project):
+        assert project.run(*self.writer(project, 9)[1:]).code == 0
+        assert project.run(*self.writer(project, 20260101093000)[1:]).code == 2
+        assert self.fetched(project) == ["9"]
+
     def test_a_branch_that_holds_something_else_is_left_alone(self, project):
         git(project.root, "push", "--quiet", "origin", "main:perf-history")
         done = project.run(*self.writer(project, 1)[1:])

@@ -9,8 +9,12 @@ from pathlib import Path
 
 import pytest
 import yaml
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.util.tensor_util import make_tensor_proto
 
+from tests.artifacts import record, train
 from tests.project import BIN
+from tests.rig.act import commit
 from tests.rig.cluster import eventually
 
 # Each rank leaves the id of a child that ignores SIGTERM.
@@ -159,6 +163,50 @@ def test_a_secret_is_required_before_anything_runs_and_masked_afterwards(project
     assert log(project).endswith("***\n***\n")
     (config,) = project.root.glob("results/*/*/*")
     assert config.read_text() == f"{'*' * 10}\n{'*' * 11}\n"
+
+
+def test_another_cases_secret_is_masked_too_and_events_that_held_it_stay_readable(project):
+    config = Summary.Value(tag="config", tensor=make_tensor_proto("token: hf_s3cret"))
+    events = train(project.root / "made", "maxtext", [1] * 5)
+    events.write_bytes(record(0, config) + events.read_bytes())
+    cases = [{"name": "a"}, {"name": "b", "env": {"T": {"secret": "HF_TOKEN"}}}]
+    manifest(project, 'env; cp -r made/. "$1"', cases, framework="maxtext")
+    assert run(project, "--case", "a", env={"HF_TOKEN": "hf_s3cret"}).code == 0
+    assert not any(
+        b"s3cret" in one.read_bytes() for one in project.root.glob("results/**/*") if one.is_file()
+    )
+    assert project.sitrep().statuses["s/a"] == "ungated"
+
+
+def test_a_machine_that_has_lost_its_gpus_does_not_pass(project, four_gpus):
+    manifest(project, "echo t=1", metrics={"t": {"regex": "t=(.)", "unit": "s"}})
+    run(project, env=four_gpus)
+    project.run("baseline", "update", "perf.yaml", "--artifacts", "results")
+    project.write("bin/nvidia-smi", "#!/bin/sh\nexit 9\n")
+    run(project, env=four_gpus)
+    case = project.sitrep().case
+    assert (case["status"], case["evidence"]) == (
+        "failed",
+        "it ran on the CPU, and its baseline on NVIDIA H100",
+    )
+
+
+def test_a_local_run_records_its_commit_and_an_edited_state_is_believed(project):
+    manifest(project, "true")
+    head = commit(project.root)
+    run(project)
+    assert project.sitrep().json["run"]["commit"] == head
+    next(project.root.glob("results/*/*.json")).write_text(
+        json.dumps(status(project) | {"state": "TIMEOUT"})
+    )
+    assert project.sitrep().case["cause"] == "time_limit"
+
+
+def test_a_result_from_an_earlier_run_is_said_to_be_one(project):
+    manifest(project, "true", [{"name": "a"}, {"name": "b"}])
+    run(project, env={"GITHUB_RUN_ID": "1"})
+    run(project, "--case", "b", env={"GITHUB_RUN_ID": "2"})
+    assert project.sitrep().json["warnings"] == ["results from runs before 2 stand for 1 case: s/a"]
 
 
 def test_a_log_cannot_give_commands_to_the_runner(project):

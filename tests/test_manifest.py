@@ -236,6 +236,29 @@ def test_what_is_not_a_manifest_is_refused(project, content, said):
     assert said in done.err
 
 
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        (
+            "suites: {a: &a {framework: pax, baselines: b, cases: [{}]}, b: *a}",
+            "would share one baseline",
+        ),
+        (
+            "suites: {a: &a {framework: pax, artifact_prefix: P, cases: [{}]}, b: *a}",
+            "would share one artifact",
+        ),
+        (
+            CLUSTER.replace("/w", "/w, sbatch_args: [--array=1-4]")
+            + "suites: {a: {framework: pax, cases: [{}]}}",
+            "could not be followed",
+        ),
+    ],
+)
+def test_what_would_lose_a_result_or_a_job_is_refused(project, text, said):
+    project.manifest(text)
+    assert said in project.run("matrix", "perf.yaml").err
+
+
 def test_a_key_written_into_the_manifest_is_refused_and_not_repeated(project):
     project.manifest("""
         clusters: {c: {backend: slurm, gpus_per_node: 8, workdir: /w, ssh: {host: h, key: hunter2}}}

@@ -18,7 +18,7 @@ REFERENCE = ROOT / "manifests/reference.yaml"
 REPLACED = {
     "bump-manifest": ("sources", "perfmatrix bump"),
     "build-base": ("build-base-amd64", "Dockerfile.base"),
-    "build-jax": ("build-jax-arm64", "BASE_IMAGE=${{ needs.build-base-arm64"),
+    "build-jax": ("build-jax-arm64", "@${{ needs.build-base-arm64.outputs.base"),
     "build-pax": ("build-pax-amd64", "mealkit"),
     "build-t5x": ("build-t5x-amd64", "BUILD_DATE"),
     "test-distribution (extra)": (

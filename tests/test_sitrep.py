@@ -111,6 +111,7 @@ def test_the_whole_loss_curve_is_gated_with_a_floor_at_zero(project, losses, ver
 
 def test_a_case_without_a_baseline_is_ungated_unless_one_is_required_or_a_bound_holds(project):
     assert (judged(project)["status"], project.sitrep().code) == ("ungated", 0)
+    assert "baselines/s has no baseline for 1 case of s" in project.sitrep().out
     assert (judged(project, rest="require_baseline: true")["status"], project.sitrep().code) == (
         "ungated",
         1,
@@ -155,6 +156,28 @@ def test_a_run_that_is_not_sound_never_passes(project, run, cause, said):
 def test_a_run_shorter_than_its_baseline_stopped_short(project):
     project.write(BASELINE, toolbox_baseline("pax", SECONDS))
     assert "stopped short" in judged(project, SECONDS[:4])["evidence"]
+
+
+def test_a_case_with_fewer_steps_than_a_toolbox_baseline_is_not_comparable(project):
+    project.write(BASELINE, toolbox_baseline("pax", SECONDS))
+    assert (
+        "it goes on to step 500"
+        in judged(project, SECONDS[:3], rest="params: {steps: 300}")["reason"]
+    )
+
+
+def test_a_regex_without_steps_hides_neither_a_nan_nor_a_short_run(project):
+    project.manifest(
+        "suites: {s: {command: [x], metrics: {loss: {regex: 'loss: ([0-9.]+)'}}, cases: [{}]}}"
+    )
+    artifact(project, log="loss: 1.0\n" * 6 + "loss: nan\n" * 14)
+    assert project.sitrep().case["cause"] == "nan_loss"
+    artifact(project, log="loss: 1.0\n" * 20)
+    project.run("baseline", "update", "perf.yaml", "--artifacts", "results")
+    artifact(project, log="loss: 1.0\n" * 3)
+    assert (
+        "it logged 3 points of loss, and its baseline has 20" in project.sitrep().case["evidence"]
+    )
 
 
 def test_a_crash_behind_tee_gets_its_cause_from_the_log(project):
@@ -214,6 +237,8 @@ def test_a_known_failure_is_shown_without_failing_the_run_and_so_is_its_recovery
     report = project.sitrep()
     assert (report.code, report.case["status"]) == (0, "failed")
     assert "known failure (bug 17)" in report.markdown
+    judged(project, rest="known_failure: bug 17", state="CANCELLED")
+    assert project.sitrep().code == 1
     judged(project, rest="known_failure: bug 17")
     assert "recovered; remove its known_failure" in project.sitrep().markdown
 
@@ -340,7 +365,15 @@ class TestBaselineUpdate:
         case = judged(project, [9] * 5, rest="params: {batch_per_gpu: 8}")
         assert case["status"] == "ungated"
         assert case["reason"] == (
-            "not comparable with the baseline: its command had --batch-per-gpu 4, and this run's has --batch-per-gpu 8"
+            "not comparable with the baseline: its params.batch_per_gpu was 4, and this run's is 8"
+        )
+
+    def test_another_command_is_not_comparable(self, project):
+        judged(project, rest="args: [--size, 1]")
+        self.update(project, "results")
+        assert (
+            "had --size 1, and this run's has --size 2"
+            in judged(project, rest="args: [--size, 2]")["reason"]
         )
 
     def test_other_hardware_is_not_comparable(self, project):

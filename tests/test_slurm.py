@@ -358,6 +358,10 @@ def test_cancel_cleans_up_after_a_launcher_that_was_killed(slurm):
     process.kill()
     process.wait()
     assert slurm.cluster.active_jobs()
+    assert slurm.run("--failed") == 2
+    right, slurm.env = slurm.env, slurm.env | slurm.cluster.credentials(key="other")
+    assert (slurm.run(command="cancel"), "started" in slurm.log) == (3, True)
+    slurm.env = right
     assert slurm.run(command="cancel") == 0
     assert slurm.verdict() == ("failed", "cancelled")
     assert slurm.log.count("started") == 1

@@ -157,8 +157,6 @@ jobs:
       - name: Install perfmatrix
         run: python -m pip install --no-deps --no-build-isolation "./$PERFMATRIX_PATH"
       - name: Download the results
-        # Whatever does not arrive is reported as missing.
-        continue-on-error: true
         uses: actions/download-artifact@d3f86a106a0bac45b974a628896c90dbdf5c8093 # v4.3.0
         with:
           pattern: "*-${{ github.run_id }}-*"
@@ -171,6 +169,7 @@ jobs:
           GITHUB_TOKEN: ${{ github.token }}
       - name: Judge the run
         id: sitrep
+        if: always()
         # The outcome job fails on a bad verdict, so that this one is red only if it broke.
         continue-on-error: true
         run: >-

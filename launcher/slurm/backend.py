@@ -73,15 +73,17 @@ class SlurmBackend:
         return _with_facts(replace(outcome, left_behind=not done), job.case, workspace.facts)
 
     def recover(self, job: Job) -> bool:
-        deadline = Deadline.after(RECOVER_S)
         workspace = Workspace(self._shell, self._slurm, job.name, job.log)
+        # The log is read again from its start. What was streamed is kept until that has worked.
+        log = job.folder.log
+        streamed = log.rename(log.with_suffix(".streamed"))
         try:
-            if deadline.retry(lambda: workspace.exists(deadline), job.progress):
-                job.folder.log.write_bytes(b"")  # it is read again from its start
-        except ClusterError as error:
-            job.progress(error.detail)
-            return False
-        return self._clean_up(job, workspace, deadline, over=False)
+            return self._clean_up(job, workspace, Deadline.after(RECOVER_S), over=False)
+        finally:
+            if workspace.log_bytes:
+                streamed.unlink()
+            else:
+                streamed.replace(log)
 
     def close(self) -> None:
         self._shell.close()
@@ -142,7 +144,8 @@ class SlurmBackend:
                 deadline.retry(step, job.progress)
         except ClusterError as error:
             if not deadline.stop.is_set():
-                job.log.note(f"{job.name} may be left on the cluster: {error.detail}")
+                job.log.note(left := f"{job.name} may be left on the cluster: {error.detail}")
+                job.progress(left)
             return False
         return True
 

@@ -72,7 +72,7 @@ class Follower:
         self._pause_s = min(1.5 * max(self._pause_s, 0.5), MAX_SCHEDULER_PAUSE_S)
         jobs = self._scheduler.jobs_named(self._job.name, since, deadline)
         self._state = state = next((one for one in jobs if one.id == self.job_id), None)
-        self.over = all(one.state in ENDED for one in jobs)
+        self.over = bool(jobs) and all(one.state in ENDED for one in jobs)
         if state and state.restarts:
             # Slurm would wait two minutes and overwrite the attempt. The runner retries instead.
             first = self._scheduler.accounted_state(self.job_id, deadline)

@@ -86,10 +86,11 @@ class Scheduler:
             if self._asked_at < since:
                 deadline.sleep(self._asked_at + 1 - time.monotonic())  # at most once a second
                 asked_at = time.monotonic()
-                # Without --states, a job that has ended is not listed, however it ended.
+                # Without --states, a job that has ended is not listed, however it ended;
+                # and without --all, nor is one in a hidden partition.
                 fields = "--Format=JobID:|,State:|,RestartCnt:|,Reason:|,Name:|"
                 printed = self.ask(
-                    ["squeue", "--me", "--noheader", "--states=all", fields], deadline
+                    ["squeue", "--me", "--all", "--noheader", "--states=all", fields], deadline
                 )
                 rows = re.findall(r"^(\d+)\|(.*?)\|(\d+)\|(.*?)\|(.*)\|$", printed, re.MULTILINE)
                 self._queue = [

@@ -31,7 +31,7 @@ class Workspace:
         self.facts: dict[str, str] = {}
         self._shell, self._slurm, self._log = shell, slurm, log
         self._quoted = shlex.quote(str(self.path))
-        self._log_bytes = 0
+        self.log_bytes = 0
 
     def create(self, files: Mapping[str, bytes], case_name: str, deadline: Deadline) -> None:
         """The files travel on standard input, since some of them hold secrets."""
@@ -53,19 +53,16 @@ class Workspace:
         while True:
             command = (
                 f"cd {self._quoted} 2>/dev/null || exit 0; cat submitted facts job/failed; "
-                f"printf '\\0'; tail -c +{self._log_bytes + 1} log | head -c {_CHUNK_BYTES}"
+                f"printf '\\0'; tail -c +{self.log_bytes + 1} log | head -c {_CHUNK_BYTES}"
             )
             answer = self._run(command, deadline.within(_COMMAND_S))
             facts, _, log = answer.data.partition(b"\0")
             whole_lines = facts.decode(errors="replace").split("\n")[:-1]
             self.facts.update(line.partition("=")[::2] for line in whole_lines)
             self._log.write(log)
-            self._log_bytes += len(log)
+            self.log_bytes += len(log)
             if len(log) < _CHUNK_BYTES:
                 return
-
-    def exists(self, deadline: Deadline) -> bool:
-        return self._shell.run(f"test -d {self._quoted}", deadline).code == 0
 
     def collect(self, case_name: str, into: Path, deadline: Deadline) -> None:
         """Plain files only, less those excluded, and as many as the size limit allows."""

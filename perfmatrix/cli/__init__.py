@@ -1,6 +1,7 @@
 """The command line. It joins the generator, launcher and sitrep, and alone reports errors."""
 
-import errno
+import os
+import signal
 import sys
 from importlib import import_module
 from typing import Any
@@ -50,9 +51,9 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except PerfmatrixError as error:
             failure = error
+        except BrokenPipeError:
+            os._exit(128 + signal.SIGPIPE)  # quietly, and without flushing into the pipe again
         except OSError as error:
-            if error.errno == errno.EPIPE:
-                raise  # click ends quietly
             where = f"{error.filename}: " if error.filename else ""
             failure = InfrastructureError(Problem(f"{where}{error.strerror or error}", "system"))
         report_problems(failure.problems, "error")

@@ -48,7 +48,7 @@ def update(
     plan = options.load(manifest)
     with TemporaryDirectory(prefix="perfmatrix-") as scratch:
         runs = [
-            collect(plan, folder, Path(scratch)) for folder in dict.fromkeys((*artifacts, *more))
+            collect(plan, [folder], Path(scratch)) for folder in dict.fromkeys((*artifacts, *more))
         ]
         updates = [plan_update(plan, case, runs) for case in plan.select(filters) if case.metrics]
     for warning in (warning for run in runs for warning in run.warnings):

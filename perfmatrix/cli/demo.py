@@ -45,7 +45,7 @@ def demo(out: Path) -> None:
     mend(find_drift(plans, out.resolve(), out / WORKFLOWS))
     tell(f"Training a small transformer on {len(plan.cases)} meshes", bold=True)
     run_cases(plan, plan.cases, out / "results")
-    report = report_on(plan, out / "results", out / "report", (), out / "history")
+    report = report_on(plan, [out / "results"], out / "report", (), out / "history")
     say()
     print_report(report)
     say(f"\nworkflows  {out / WORKFLOWS}")

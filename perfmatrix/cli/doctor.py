@@ -7,8 +7,9 @@ import click
 from perfmatrix.cli import options
 from perfmatrix.cli.output import print_table
 from perfmatrix.generator.overrides import on_cluster
+from perfmatrix.launcher.redact import Redactor
 from perfmatrix.launcher.runner import BACKENDS
-from perfmatrix.launcher.settings import Redactor, require_settings
+from perfmatrix.launcher.settings import require_settings
 
 
 @click.command()
@@ -29,7 +30,7 @@ def doctor(manifest: Path, filters: tuple[str, ...], cluster: str | None) -> Non
         own = [case for case in cases if case.cluster.name == name]
         with closing(BACKENDS[own[0].cluster.backend](own[0].cluster)) as backend:
             for check in backend.check(own):
-                detail = Redactor(own[0]).text(check.detail)
+                detail = Redactor(plan).text(check.detail)
                 rows.append([name, check.name, "ok" if check.ok else "failed", detail])
     print_table([["cluster", "check", "result", "detail"], *rows])
     sys.exit(3 if any(row[2] == "failed" for row in rows) else 0)

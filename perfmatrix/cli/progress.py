@@ -64,8 +64,12 @@ class Progress(ExitStack):
         self.progress(case, outcome if self._live else f"{outcome} in {format_duration(took)}")
         if diagnosis:
             log = f"{finished.folder.log}{f':{diagnosis.line}' if diagnosis.line else ''}"
+            if self._live:
+                self._print(f"{case.id}: {outcome}")
             self._print(f"  {diagnosis.evidence}\n  hint: {diagnosis.hint}\n  log: {log}")
-            level: actions.Level = "warning" if case.known_failure else "error"
+            level: actions.Level = (
+                "warning" if diagnosis.excused_by(case.known_failure) else "error"
+            )
             note = (f"{diagnosis.evidence}\n{diagnosis.hint}", f"{case.id}: {outcome}", case.place)
             print_annotations(actions.annotations(level, [note]))
 

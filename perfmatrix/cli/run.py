@@ -10,6 +10,7 @@ import click
 from perfmatrix.cli import options
 from perfmatrix.cli.output import say, tell
 from perfmatrix.cli.progress import Progress
+from perfmatrix.errors import InputError, Place, Problem
 from perfmatrix.generator.overrides import on_cluster, with_images
 from perfmatrix.launcher.runner import Finished, Runner
 from perfmatrix.launcher.settings import require_settings
@@ -32,7 +33,7 @@ from perfmatrix.sitrep.judge import judge
 @options.cluster
 @options.images
 @click.option(
-    "--failed", is_flag=True, help="Only the cases that failed in, or are missing from, --out."
+    "--failed", is_flag=True, help="Only the cases that are failed, regressed or missing in --out."
 )
 @click.option(
     "--parallel", type=click.IntRange(1), help="Cases at once. Default: 1 locally, 32 on Slurm."
@@ -136,12 +137,30 @@ def _runner(plan: Plan, out: Path, progress: Progress) -> Runner:
 
 def _failed(plan: Plan, cases: Sequence[Case], out: Path) -> list[Case]:
     with TemporaryDirectory() as scratch:
-        found = collect(plan, out, Path(scratch)).cases
-        return [case for case in cases if not judge(plan, case, found.get(case.id)).finished_well]
+        found = collect(plan, [out], Path(scratch)).cases
+        judged = (judge(plan, case, found.get(case.id)) for case in cases)
+        failed = [one.case for one in judged if one.status not in ("passed", "ungated")]
+    ids = {case.id for case in failed if case.cluster.slurm}
+    if problems := [
+        Problem(
+            f"{result.case} may still be running",
+            "left-behind",
+            Place(str(folder.status)),
+            "end it with `perfmatrix cancel` first",
+        )
+        for folder, result in launched(out)
+        if result.case in ids and result.final.left_behind
+    ]:
+        raise InputError(*problems)
+    return failed
 
 
 def _exit_code(finished: Sequence[Finished]) -> int:
-    failures = [one.diagnosis for one in finished if one.diagnosis and not one.case.known_failure]
+    failures = [
+        one.diagnosis
+        for one in finished
+        if one.diagnosis and not one.diagnosis.excused_by(one.case.known_failure)
+    ]
     if not failures:
         return 0
     return 3 if all(one.infrastructure for one in failures) else 1

@@ -26,7 +26,12 @@ from perfmatrix.sitrep.report import Report
 
 @click.command()
 @options.manifest
-@click.option("--artifacts", type=click.Path(path_type=Path), help="A folder or zip of results.")
+@click.option(
+    "--artifacts",
+    type=click.Path(path_type=Path),
+    multiple=True,
+    help="A folder or zip of results. May be repeated.",
+)
 @click.option("--run-id", type=int, help="Download the artifacts of this workflow run instead.")
 @click.option("--repo", metavar="OWNER/NAME", envvar="GITHUB_REPOSITORY", help="With --run-id.")
 @click.option(
@@ -43,7 +48,7 @@ from perfmatrix.sitrep.report import Report
 @options.as_json
 def sitrep(
     manifest: Path,
-    artifacts: Path | None,
+    artifacts: tuple[Path, ...],
     run_id: int | None,
     repo: str | None,
     out: Path,
@@ -58,10 +63,10 @@ def sitrep(
     perfmatrix sitrep perf.yaml --artifacts results --history history
     perfmatrix sitrep perf.yaml --repo acme/models --run-id 8732236702
     """
-    if (artifacts is None) == (run_id is None) or (run_id and not repo):
+    if bool(artifacts) == (run_id is not None) or (run_id and not repo):
         raise click.UsageError("give either --artifacts, or --run-id and --repo")
     plan = options.load(manifest)
-    report = report_on(plan, artifacts or (str(repo), run_id or 0), out, filters, history)
+    report = report_on(plan, list(artifacts) or (str(repo), run_id or 0), out, filters, history)
     if actions.active():
         write_step(report, out)
     if as_json:
@@ -75,21 +80,21 @@ def sitrep(
 
 def report_on(
     plan: Plan,
-    source: Path | tuple[str, int],
+    source: list[Path] | tuple[str, int],
     out: Path,
     filters: Sequence[str],
     history: Path | None,
 ) -> Report:
-    """Judges and writes. `source` is a folder or archive, or a repository and a run id."""
+    """Judges and writes. `source` is folders or archives, or a repository and a run id."""
     selected = {case.id for case in plan.select(filters)}
     with TemporaryDirectory(prefix="perfmatrix-") as temporary:
         scratch, warnings = Path(temporary), []
-        if not isinstance(source, Path):
+        if isinstance(source, tuple):
             from perfmatrix.sitrep.download import download_run  # requests is slow to import
             from perfmatrix.sitrep.github import GitHubApi
 
             warnings = download_run(GitHubApi.from_environment(), *source, plan, scratch / "run")
-            source = scratch / "run"
+            source = [scratch / "run"]
         collection = collect(plan, source, scratch)
         try:
             sources = pinned_commits(plan)

@@ -45,19 +45,23 @@ def select(manifest: Path, filters: tuple[str, ...], images: tuple[str, ...]) ->
     partial = len(cases) < len(plan.cases) or bool(overridden)
     jobs = selected_jobs(plan, (one for one in suites if one not in overridden), partial)
     chosen = {"cases": [case.id for case in cases], "suites": suites, "jobs": jobs}
-    date = datetime.now(UTC).date().isoformat()
-    actions.set_outputs({name: json.dumps(ids) for name, ids in chosen.items()} | {"date": date})
+    actions.set_outputs(
+        {name: json.dumps(ids) for name, ids in chosen.items()} | {"date": _today()}
+    )
     say("\n".join([*jobs, *chosen["cases"]]))
 
 
 @step.command()
 @options.manifest
 @options.report
-def publish(manifest: Path, report: Path) -> None:
+@click.option("--built", metavar="DATE", required=True)
+def publish(manifest: Path, report: Path, built: str) -> None:
     """Join the architectures of each image that may be published, and tag it."""
     plan = options.load(manifest)
     failed = False
-    for one in taggings(plan, options.read_sitrep(report, plan)):
+    # A re-run on a later day may come after a newer image.
+    newest = os.environ.get("GITHUB_RUN_ATTEMPT") == "1" or built == _today()
+    for one in taggings(plan, options.read_sitrep(report, plan), built, newest):
         outcome = f"held back, because {one.why_not}"
         if one.argv:
             say(shlex.join(one.argv))
@@ -107,7 +111,7 @@ def tensorboard(manifest: Path, artifacts: Path) -> None:
     require(lookups_in(board.ssh.settings()))
     run = f"{plan.name}-{os.environ['GITHUB_RUN_ID']}"
     with TemporaryDirectory(prefix="perfmatrix-") as scratch:
-        found = collect(plan, artifacts, Path(scratch)).cases
+        found = collect(plan, [artifacts], Path(scratch)).cases
         copied = copy_events(
             board, {f"{run}/{case}": one.folder.output for case, one in found.items()}
         )
@@ -115,3 +119,7 @@ def tensorboard(manifest: Path, artifacts: Path) -> None:
     if copied:
         link = f"{board.url.rstrip('/')}/#scalars&regexInput={run}/"
         actions.add_summary(f"[This run in TensorBoard](<{link}>)\n")
+
+
+def _today() -> str:
+    return datetime.now(UTC).date().isoformat()

@@ -14,6 +14,7 @@ from perfmatrix.git import GitError, git, git_text
 from perfmatrix.sitrep.history.records import FILE_NAME, Record
 
 ATTEMPTS = 20
+_TIME_STAMPS = 10**13  # a run id above this is a time stamp, and one below is GitHub's
 # Marks the branch as ours, so that a mistaken name cannot put records among someone's code.
 MARKER = ".perfmatrix-history"
 
@@ -69,7 +70,13 @@ class Branch:
         if (path := top / "runs" / record.file_name) in paths:
             return f"{self._name} already has run {record.run.id}, attempt {record.run.attempt}"
         names = (FILE_NAME.fullmatch(one.name) for one in paths if one.parent == path.parent)
-        latest = all((int(one[1]), int(one[2])) < record.run.order for one in names if one)
+        orders = [(int(one[1]), int(one[2])) for one in names if one]
+        if any((run > _TIME_STAMPS) != (record.run.order[0] > _TIME_STAMPS) for run, _ in orders):
+            message = "runs made by Actions and runs made elsewhere cannot be put in one order"
+            raise InputError(
+                Problem(message, "mixed-history", help="give each a branch of its own")
+            )
+        latest = all(one < record.run.order for one in orders)
         files = {PurePosixPath(MARKER): b"", path: record.to_json().encode()}
         entries = []
         if latest:

@@ -153,9 +153,10 @@ jobs:
     permissions:
       contents: read
       packages: write # pushes the image
+    # Digests alone: GitHub drops an output that holds a secret, as a registry's name may.
     outputs:
-      base: ghcr.io/nvidia/jax-toolbox-internal@${{ steps.target-1.outputs.digest }}
-      image: ghcr.io/nvidia/jax-toolbox-internal@${{ steps.target-1.outputs.digest }}
+      base: ${{ steps.target-1.outputs.digest }}
+      image: ${{ steps.target-1.outputs.digest }}
     steps:
       - name: Check out
         uses: actions/checkout@11d5960a326750d5838078e36cf38b85af677262 # v4.4.0
@@ -204,9 +205,10 @@ jobs:
     permissions:
       contents: read
       packages: write # pushes the image
+    # Digests alone: GitHub drops an output that holds a secret, as a registry's name may.
     outputs:
-      base: ghcr.io/nvidia/jax-toolbox-internal@${{ steps.target-1.outputs.digest }}
-      image: ghcr.io/nvidia/jax-toolbox-internal@${{ steps.target-1.outputs.digest }}
+      base: ${{ steps.target-1.outputs.digest }}
+      image: ${{ steps.target-1.outputs.digest }}
     steps:
       - name: Check out
         uses: actions/checkout@11d5960a326750d5838078e36cf38b85af677262 # v4.4.0
@@ -254,9 +256,10 @@ jobs:
     permissions:
       contents: read
       packages: write # pushes the image
+    # Digests alone: GitHub drops an output that holds a secret, as a registry's name may.
     outputs:
-      base: ghcr.io/nvidia/jax-toolbox-internal@${{ steps.target-1.outputs.digest }}
-      image: ghcr.io/nvidia/jax-toolbox-internal@${{ steps.target-2.outputs.digest }}
+      base: ${{ steps.target-1.outputs.digest }}
+      image: ${{ steps.target-2.outputs.digest }}
     steps:
       - name: Check out
         uses: actions/checkout@11d5960a326750d5838078e36cf38b85af677262 # v4.4.0
@@ -289,7 +292,7 @@ jobs:
           cache-to: ${{ github.ref == format('refs/heads/{0}', github.event.repository.default_branch) && 'type=registry,mode=max,ref=ghcr.io/nvidia/jax-toolbox-internal:cache-jax-amd64-mealkit' || '' }}
           build-args: |
             BUILD_DATE=${{ needs.plan.outputs.date }}
-            BASE_IMAGE=${{ needs.build-base-amd64.outputs.base }}
+            BASE_IMAGE=ghcr.io/nvidia/jax-toolbox-internal@${{ needs.build-base-amd64.outputs.base }}
       - name: Build final
         id: target-2
         uses: docker/build-push-action@10e90e3645eae34f1e60eeb005ba3a3d33f178e8 # v6.19.2
@@ -304,7 +307,7 @@ jobs:
           cache-to: ${{ github.ref == format('refs/heads/{0}', github.event.repository.default_branch) && 'type=registry,mode=max,ref=ghcr.io/nvidia/jax-toolbox-internal:cache-jax-amd64' || '' }}
           build-args: |
             BUILD_DATE=${{ needs.plan.outputs.date }}
-            BASE_IMAGE=${{ needs.build-base-amd64.outputs.base }}
+            BASE_IMAGE=ghcr.io/nvidia/jax-toolbox-internal@${{ needs.build-base-amd64.outputs.base }}
 
   build-jax-arm64:
     name: Build jax (arm64)
@@ -315,9 +318,10 @@ jobs:
     permissions:
       contents: read
       packages: write # pushes the image
+    # Digests alone: GitHub drops an output that holds a secret, as a registry's name may.
     outputs:
-      base: ghcr.io/nvidia/jax-toolbox-internal@${{ steps.target-1.outputs.digest }}
-      image: ghcr.io/nvidia/jax-toolbox-internal@${{ steps.target-2.outputs.digest }}
+      base: ${{ steps.target-1.outputs.digest }}
+      image: ${{ steps.target-2.outputs.digest }}
     steps:
       - name: Check out
         uses: actions/checkout@11d5960a326750d5838078e36cf38b85af677262 # v4.4.0
@@ -350,7 +354,7 @@ jobs:
           cache-to: ${{ github.ref == format('refs/heads/{0}', github.event.repository.default_branch) && 'type=registry,mode=max,ref=ghcr.io/nvidia/jax-toolbox-internal:cache-jax-arm64-mealkit' || '' }}
           build-args: |
             BUILD_DATE=${{ needs.plan.outputs.date }}
-            BASE_IMAGE=${{ needs.build-base-arm64.outputs.base }}
+            BASE_IMAGE=ghcr.io/nvidia/jax-toolbox-internal@${{ needs.build-base-arm64.outputs.base }}
       - name: Build final
         id: target-2
         uses: docker/build-push-action@10e90e3645eae34f1e60eeb005ba3a3d33f178e8 # v6.19.2
@@ -365,7 +369,7 @@ jobs:
           cache-to: ${{ github.ref == format('refs/heads/{0}', github.event.repository.default_branch) && 'type=registry,mode=max,ref=ghcr.io/nvidia/jax-toolbox-internal:cache-jax-arm64' || '' }}
           build-args: |
             BUILD_DATE=${{ needs.plan.outputs.date }}
-            BASE_IMAGE=${{ needs.build-base-arm64.outputs.base }}
+            BASE_IMAGE=ghcr.io/nvidia/jax-toolbox-internal@${{ needs.build-base-arm64.outputs.base }}
 
   build-pax-amd64:
     name: Build pax (amd64)
@@ -376,9 +380,10 @@ jobs:
     permissions:
       contents: read
       packages: write # pushes the image
+    # Digests alone: GitHub drops an output that holds a secret, as a registry's name may.
     outputs:
-      base: ghcr.io/nvidia/jax-toolbox-internal@${{ steps.target-1.outputs.digest }}
-      image: ghcr.io/nvidia/jax-toolbox-internal@${{ steps.target-2.outputs.digest }}
+      base: ${{ steps.target-1.outputs.digest }}
+      image: ${{ steps.target-2.outputs.digest }}
     steps:
       - name: Check out
         uses: actions/checkout@11d5960a326750d5838078e36cf38b85af677262 # v4.4.0
@@ -409,7 +414,7 @@ jobs:
           tags: ghcr.io/nvidia/jax-toolbox-internal:${{ github.run_id }}-pax-amd64-mealkit
           build-args: |
             BUILD_DATE=${{ needs.plan.outputs.date }}
-            BASE_IMAGE=${{ needs.build-jax-amd64.outputs.base }}
+            BASE_IMAGE=ghcr.io/nvidia/jax-toolbox-internal@${{ needs.build-jax-amd64.outputs.base }}
       - name: Build final
         id: target-2
         uses: docker/build-push-action@10e90e3645eae34f1e60eeb005ba3a3d33f178e8 # v6.19.2
@@ -422,7 +427,7 @@ jobs:
           tags: ghcr.io/nvidia/jax-toolbox-internal:${{ github.run_id }}-pax-amd64
           build-args: |
             BUILD_DATE=${{ needs.plan.outputs.date }}
-            BASE_IMAGE=${{ needs.build-jax-amd64.outputs.base }}
+            BASE_IMAGE=ghcr.io/nvidia/jax-toolbox-internal@${{ needs.build-jax-amd64.outputs.base }}
 
   build-pax-arm64:
     name: Build pax (arm64)
@@ -433,9 +438,10 @@ jobs:
     permissions:
       contents: read
       packages: write # pushes the image
+    # Digests alone: GitHub drops an output that holds a secret, as a registry's name may.
     outputs:
-      base: ghcr.io/nvidia/jax-toolbox-internal@${{ steps.target-1.outputs.digest }}
-      image: ghcr.io/nvidia/jax-toolbox-internal@${{ steps.target-2.outputs.digest }}
+      base: ${{ steps.target-1.outputs.digest }}
+      image: ${{ steps.target-2.outputs.digest }}
     steps:
       - name: Check out
         uses: actions/checkout@11d5960a326750d5838078e36cf38b85af677262 # v4.4.0
@@ -466,7 +472,7 @@ jobs:
           tags: ghcr.io/nvidia/jax-toolbox-internal:${{ github.run_id }}-pax-arm64-mealkit
           build-args: |
             BUILD_DATE=${{ needs.plan.outputs.date }}
-            BASE_IMAGE=${{ needs.build-jax-arm64.outputs.base }}
+            BASE_IMAGE=ghcr.io/nvidia/jax-toolbox-internal@${{ needs.build-jax-arm64.outputs.base }}
       - name: Build final
         id: target-2
         uses: docker/build-push-action@10e90e3645eae34f1e60eeb005ba3a3d33f178e8 # v6.19.2
@@ -479,7 +485,7 @@ jobs:
           tags: ghcr.io/nvidia/jax-toolbox-internal:${{ github.run_id }}-pax-arm64
           build-args: |
             BUILD_DATE=${{ needs.plan.outputs.date }}
-            BASE_IMAGE=${{ needs.build-jax-arm64.outputs.base }}
+            BASE_IMAGE=ghcr.io/nvidia/jax-toolbox-internal@${{ needs.build-jax-arm64.outputs.base }}
 
   build-t5x-amd64:
     name: Build t5x (amd64)
@@ -490,9 +496,10 @@ jobs:
     permissions:
       contents: read
       packages: write # pushes the image
+    # Digests alone: GitHub drops an output that holds a secret, as a registry's name may.
     outputs:
-      base: ghcr.io/nvidia/jax-toolbox-internal@${{ steps.target-1.outputs.digest }}
-      image: ghcr.io/nvidia/jax-toolbox-internal@${{ steps.target-2.outputs.digest }}
+      base: ${{ steps.target-1.outputs.digest }}
+      image: ${{ steps.target-2.outputs.digest }}
     steps:
       - name: Check out
         uses: actions/checkout@11d5960a326750d5838078e36cf38b85af677262 # v4.4.0
@@ -523,7 +530,7 @@ jobs:
           tags: ghcr.io/nvidia/jax-toolbox-internal:${{ github.run_id }}-t5x-amd64-mealkit
           build-args: |
             BUILD_DATE=${{ needs.plan.outputs.date }}
-            BASE_IMAGE=${{ needs.build-jax-amd64.outputs.base }}
+            BASE_IMAGE=ghcr.io/nvidia/jax-toolbox-internal@${{ needs.build-jax-amd64.outputs.base }}
       - name: Build final
         id: target-2
         uses: docker/build-push-action@10e90e3645eae34f1e60eeb005ba3a3d33f178e8 # v6.19.2
@@ -536,7 +543,7 @@ jobs:
           tags: ghcr.io/nvidia/jax-toolbox-internal:${{ github.run_id }}-t5x-amd64
           build-args: |
             BUILD_DATE=${{ needs.plan.outputs.date }}
-            BASE_IMAGE=${{ needs.build-jax-amd64.outputs.base }}
+            BASE_IMAGE=ghcr.io/nvidia/jax-toolbox-internal@${{ needs.build-jax-amd64.outputs.base }}
 
   build-t5x-arm64:
     name: Build t5x (arm64)
@@ -547,9 +554,10 @@ jobs:
     permissions:
       contents: read
       packages: write # pushes the image
+    # Digests alone: GitHub drops an output that holds a secret, as a registry's name may.
     outputs:
-      base: ghcr.io/nvidia/jax-toolbox-internal@${{ steps.target-1.outputs.digest }}
-      image: ghcr.io/nvidia/jax-toolbox-internal@${{ steps.target-2.outputs.digest }}
+      base: ${{ steps.target-1.outputs.digest }}
+      image: ${{ steps.target-2.outputs.digest }}
     steps:
       - name: Check out
         uses: actions/checkout@11d5960a326750d5838078e36cf38b85af677262 # v4.4.0
@@ -580,7 +588,7 @@ jobs:
           tags: ghcr.io/nvidia/jax-toolbox-internal:${{ github.run_id }}-t5x-arm64-mealkit
           build-args: |
             BUILD_DATE=${{ needs.plan.outputs.date }}
-            BASE_IMAGE=${{ needs.build-jax-arm64.outputs.base }}
+            BASE_IMAGE=ghcr.io/nvidia/jax-toolbox-internal@${{ needs.build-jax-arm64.outputs.base }}
       - name: Build final
         id: target-2
         uses: docker/build-push-action@10e90e3645eae34f1e60eeb005ba3a3d33f178e8 # v6.19.2
@@ -593,7 +601,7 @@ jobs:
           tags: ghcr.io/nvidia/jax-toolbox-internal:${{ github.run_id }}-t5x-arm64
           build-args: |
             BUILD_DATE=${{ needs.plan.outputs.date }}
-            BASE_IMAGE=${{ needs.build-jax-arm64.outputs.base }}
+            BASE_IMAGE=ghcr.io/nvidia/jax-toolbox-internal@${{ needs.build-jax-arm64.outputs.base }}
 
   check-test-distribution-1:
     name: "test-distribution (extra-only-distribution.sh)"
@@ -696,7 +704,7 @@ jobs:
         run: exec perfmatrix run "$MANIFEST" --case "$CASE" --image "$BUILT $IMAGES" --out "$RUNNER_TEMP/results"
         env:
           CASE: ${{ matrix.case }}
-          BUILT: ${{ needs.build-pax-amd64.result == 'success' && format('pax={0}', needs.build-pax-amd64.outputs.image) || '' }}
+          BUILT: ${{ needs.build-pax-amd64.result == 'success' && format('pax=ghcr.io/nvidia/jax-toolbox-internal@{0}', needs.build-pax-amd64.outputs.image) || '' }}
           SLURM_LOGIN_HOST: ${{ vars.SLURM_LOGIN_HOST }}
           SLURM_LOGIN_USER: ${{ vars.SLURM_LOGIN_USER }}
           SSH_PRIVATE_KEY: ${{ secrets.SSH_PRIVATE_KEY }}
@@ -776,7 +784,7 @@ jobs:
         run: exec perfmatrix run "$MANIFEST" --case "$CASE" --image "$BUILT $IMAGES" --out "$RUNNER_TEMP/results"
         env:
           CASE: ${{ matrix.case }}
-          BUILT: ${{ needs.build-t5x-amd64.result == 'success' && format('t5x={0}', needs.build-t5x-amd64.outputs.image) || '' }}
+          BUILT: ${{ needs.build-t5x-amd64.result == 'success' && format('t5x=ghcr.io/nvidia/jax-toolbox-internal@{0}', needs.build-t5x-amd64.outputs.image) || '' }}
           SLURM_LOGIN_HOST: ${{ vars.SLURM_LOGIN_HOST }}
           SLURM_LOGIN_USER: ${{ vars.SLURM_LOGIN_USER }}
           SSH_PRIVATE_KEY: ${{ secrets.SSH_PRIVATE_KEY }}
@@ -827,8 +835,6 @@ jobs:
       - name: Install perfmatrix
         run: python -m pip install --no-deps --no-build-isolation "./$PERFMATRIX_PATH"
       - name: Download the results
-        # Whatever does not arrive is reported as missing.
-        continue-on-error: true
         uses: actions/download-artifact@d3f86a106a0bac45b974a628896c90dbdf5c8093 # v4.3.0
         with:
           pattern: "*-${{ github.run_id }}-*"
@@ -841,6 +847,7 @@ jobs:
           path: ".github/container"
       - name: Judge the run
         id: sitrep
+        if: always()
         # The outcome job fails on a bad verdict, so that this one is red only if it broke.
         continue-on-error: true
         run: >-
@@ -872,7 +879,7 @@ jobs:
 
   publish:
     name: Publish the images
-    needs: report
+    needs: [plan, report]
     if: >-
       !cancelled() && needs.report.result == 'success'
       && github.ref == format('refs/heads/{0}', github.event.repository.default_branch)
@@ -909,7 +916,9 @@ jobs:
           username: ${{ github.actor }}
           password: ${{ github.token }}
       - name: Join the architectures, and tag them
-        run: perfmatrix step publish "$MANIFEST" --report "$RUNNER_TEMP/report"
+        run: perfmatrix step publish "$MANIFEST" --report "$RUNNER_TEMP/report" --built "$DATE"
+        env:
+          DATE: ${{ needs.plan.outputs.date }}
 
   gist:
     name: Publish the badges
@@ -1008,8 +1017,6 @@ jobs:
       - name: Install perfmatrix
         run: python -m pip install --no-deps --no-build-isolation "./$PERFMATRIX_PATH"
       - name: Download the results
-        # Whatever does not arrive is reported as missing.
-        continue-on-error: true
         uses: actions/download-artifact@d3f86a106a0bac45b974a628896c90dbdf5c8093 # v4.3.0
         with:
           pattern: "*-${{ github.run_id }}-*"
