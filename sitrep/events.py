@@ -3,7 +3,6 @@
 A file is a run of records: length (8 bytes), its checksum (4), an Event message, its checksum (4).
 """
 
-import re
 import struct
 from collections.abc import Collection, Iterator
 from functools import cache
@@ -76,8 +75,7 @@ class EventFile:
                     yield Scalar(entry.tag, event.step, number, event.wall_time)
 
     def _records_with(self, tags: Collection[str]) -> Iterator[tuple[int, bytes]]:
-        # This loop runs once for each of a million records, so it calls as little as it can.
-        has_tag = re.compile(b"|".join(re.escape(_framed(tag)) for tag in tags)).search
+        # The inner loop runs for each of a million records, so it does as little as it can.
         checksum_at = _CHECKSUM.unpack_from
         lengths: dict[bytes, int] = {}  # of headers that have been verified
         buffer, start, missing = b"", 0, 0
@@ -85,23 +83,25 @@ class EventFile:
             size = self.path.stat().st_size
             while block := file.read(min(max(_BLOCK_BYTES, missing), size)):
                 buffer += block
-                at, last = 0, len(buffer) - 4
-                while at + 8 <= last:
-                    body = at + 12
-                    length = lengths.get(buffer[at:body])
-                    if length is None:
-                        length = lengths[buffer[at:body]] = self._length(buffer, at, start)
-                    end = body + length
+                hits = _positions(buffer, tags)
+                at, last, hit = 0, len(buffer) - 4, hits.pop()
+                while (body := at + 12) <= last + 4:
+                    try:
+                        end = body + lengths[buffer[at:body]]
+                    except KeyError:
+                        lengths[buffer[at:body]] = self._length(buffer, at, start)
+                        continue
                     if end > last:
                         missing = end - last
                         break
-                    record = buffer[body:end]
-                    crc = crc32c(record)
+                    crc = crc32c(buffer[body:end])
                     masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
                     if masked != checksum_at(buffer, end)[0]:
                         raise DamagedEventsError(self.path, start + at, "wrong checksum")
-                    if has_tag(record):
-                        yield start + at, record
+                    if hit < end:
+                        yield start + at, buffer[body:end]
+                        while hit < end:
+                            hit = hits.pop()
                     at = end + 4
                 buffer, start = buffer[at:], start + at
         self.cut_off_at = start if buffer else None  # as when the writer was killed
@@ -112,6 +112,16 @@ class EventFile:
         if ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF != checksum:
             raise DamagedEventsError(self.path, start + at, "wrong checksum for a record's length")
         return int(length)
+
+
+def _positions(buffer: bytes, tags: Collection[str]) -> list[int]:
+    """The buffer's end, and then where any of the tags stands, from the last to the first."""
+    found = [len(buffer)]
+    for name in map(_framed, tags):
+        at = -1
+        while (at := buffer.find(name, at + 1)) >= 0:
+            found.append(at)
+    return sorted(found, reverse=True)
 
 
 def _framed(tag: str) -> bytes:

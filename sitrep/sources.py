@@ -30,7 +30,7 @@ class Series:
 
 
 class Evidence:
-    """One case's output folder and log. Each event file is read once, for all the metrics."""
+    """One case's output folder and log. Each output file is read once, for all the metrics."""
 
     def __init__(self, output: Path, log: Path | None, metrics: Iterable[Metric]) -> None:
         self.output, self.log = output, log
@@ -38,6 +38,7 @@ class Evidence:
         self.clocks: Mapping[str, float] = {}
         sources = (source for metric in metrics for source in metric.sources)
         self._tags = {source.tag for source in sources if isinstance(source, EventTag)}
+        self._documents: dict[str, list[dict[str, Any]]] = {}
         self._folders: dict[str, dict[str, Series] | ValueError] = {}
 
     def series(self, metric: Metric) -> Series:
@@ -69,7 +70,7 @@ class Evidence:
             case LogPattern():
                 return self._from_log(source.regex)
             case JsonField():
-                return _from_json(self.output / source.file, source)
+                return self._from_file(source)
             case Clock(name) if name in self.clocks:
                 return Series([(1, self.clocks[name])], "clock", numbered=False)
         raise NoPointsError("it was not recorded")
@@ -133,6 +134,13 @@ class Evidence:
             for tag, points in values.items()
         }
 
+    def _from_file(self, source: JsonField) -> Series:
+        if not (path := self.output / source.file).is_file():
+            raise NoPointsError(f"there is no {path}")
+        if source.file not in self._documents:
+            self._documents[source.file] = list(_records(path))
+        return _from_json(path, self._documents[source.file], source)
+
     def _from_log(self, regex: str) -> Series:
         if not (self.log and self.log.is_file()):
             raise NoPointsError(f"there is no log {self.log or 'beside the output'}")
@@ -150,12 +158,10 @@ class Evidence:
         return Series(sorted(values.items()), "log", numbered=bool(step_group))
 
 
-def _from_json(path: Path, source: JsonField) -> Series:
-    if not path.is_file():
-        raise NoPointsError(f"there is no {path}")
+def _from_json(path: Path, documents: list[dict[str, Any]], source: JsonField) -> Series:
     records = [
         record
-        for record in _records(path)
+        for record in documents
         if _field(record, source.field) is not None
         and all(_as_text(_field(record, key)) == wanted for key, wanted in source.where)
     ]
