@@ -25,6 +25,8 @@ _LAST_WORDS_BYTES = 1 << 15
 # An exception that was announced as ignored comes within this many lines.
 _IGNORED_WITHIN_LINES = 100
 _TRACEBACK_BYTES = 2000
+# Other ranks may print this many lines between one's exception and the news of its exit.
+_DYING_LINES = 200
 _MAX_KEPT = 200
 _TIME_STAMP = re.compile(r"^\d{4}-\d\d-\d\dT[\d:.]+Z ")  # of a log saved from Actions
 _FRAME = re.compile(r'  File ".*", line \d+, in ')
@@ -78,6 +80,7 @@ class _Scanner:
         self._pending: list[Finding] = []  # until the job either survives them or ends
         self._own = [(re.compile(rule.regex, re.MULTILINE), rule) for rule in own_rules]
         self._own_seen: set[Rule] = set()
+        self._survived: list[Finding] = []  # the last that training went on after
         self._line = 1
         self._progress = 0
         self._last_failure = 0
@@ -131,6 +134,9 @@ class _Scanner:
                 self.scan.findings = [one for one in self.scan.findings if one.kind == "own"]
                 self._pending, self._requeued, self._restarted = [], False, False
             elif self._progress >= SURVIVED_AFTER:
+                self._survived = [
+                    one for one in self._pending if not one.severity
+                ] or self._survived
                 self._pending = [one for one in self._pending if one.severity == "fatal"]
                 self.keep_pending()
             elif self._moved_on():
@@ -151,6 +157,11 @@ class _Scanner:
             self._to_ignore -= 1
             return
         if (meaning.cause, meaning.kind) == ("error", "exit"):
+            if not self._pending:  # it may have been the other ranks that went on
+                self._pending = [
+                    one for one in self._survived if self._line - one.line < _DYING_LINES
+                ]
+            self._survived = []
             self.hear_last_words(block, start)
         if meaning.severity == "requeue":
             self._requeued, self._restarted = True, False

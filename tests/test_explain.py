@@ -312,6 +312,14 @@ def test_the_manual_lists_every_cause_with_its_fault_and_retry():
     }
 
 
+def test_an_exception_is_the_evidence_though_other_ranks_trained_until_its_rank_exited(project):
+    found = explain(
+        project,
+        f"{TRACEBACK}KeyError: 'x'\n{STEPS}srun: error: n1: task 3: Exited with exit code 1\n",
+    )
+    assert (found["cause"], found["evidence"]) == ("error", "KeyError: 'x'")
+
+
 def test_exit_codes_start_ups_and_tuning_time_are_told(project):
     start = "".join(
         f"INFO: Added key: store_based_barrier_key:2 to store for rank: {rank}\n"
