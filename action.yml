@@ -55,7 +55,7 @@ runs:
       run: |
         "$PYTHON" -m venv "$RUNNER_TEMP/perfmatrix-venv"
         pip=("$RUNNER_TEMP/perfmatrix-venv/bin/python" -m pip install --quiet)
-        "${pip[@]}" --require-hashes -r "$GITHUB_ACTION_PATH/requirements/runtime.txt"
+        "${pip[@]}" --no-compile --require-hashes -r "$GITHUB_ACTION_PATH/requirements/runtime.txt"
         "${pip[@]}" --no-deps --no-build-isolation "$GITHUB_ACTION_PATH"
       env:
         PYTHON: ${{ steps.python.outputs.python-path || 'python3' }}

@@ -70,7 +70,7 @@ jobs:
         with:
           python-version: "3.12"
       - name: Install the locked dependencies
-        run: python -m pip install --require-hashes -r "./$PERFMATRIX_PATH"/requirements/runtime.txt
+        run: python -m pip install --no-compile --require-hashes -r "./$PERFMATRIX_PATH"/requirements/runtime.txt
       - name: Install perfmatrix
         run: python -m pip install --no-deps --no-build-isolation "./$PERFMATRIX_PATH"
       - name: Check that this workflow matches its manifest
@@ -111,7 +111,7 @@ jobs:
           python-version: "3.12"
       - name: Install the locked dependencies
         if: contains(fromJSON(needs.plan.outputs.cases), matrix.case)
-        run: python -m pip install --require-hashes -r "./$PERFMATRIX_PATH"/requirements/jax.txt
+        run: python -m pip install --no-compile --require-hashes -r "./$PERFMATRIX_PATH"/requirements/jax.txt
       - name: Install perfmatrix
         if: contains(fromJSON(needs.plan.outputs.cases), matrix.case)
         run: python -m pip install --no-deps --no-build-isolation "./$PERFMATRIX_PATH"
@@ -153,7 +153,7 @@ jobs:
         with:
           python-version: "3.12"
       - name: Install the locked dependencies
-        run: python -m pip install --require-hashes -r "./$PERFMATRIX_PATH"/requirements/runtime.txt
+        run: python -m pip install --no-compile --require-hashes -r "./$PERFMATRIX_PATH"/requirements/runtime.txt
       - name: Install perfmatrix
         run: python -m pip install --no-deps --no-build-isolation "./$PERFMATRIX_PATH"
       - name: Download the results
@@ -206,7 +206,7 @@ jobs:
         with:
           python-version: "3.12"
       - name: Install the locked dependencies
-        run: python -m pip install --require-hashes -r "./$PERFMATRIX_PATH"/requirements/runtime.txt
+        run: python -m pip install --no-compile --require-hashes -r "./$PERFMATRIX_PATH"/requirements/runtime.txt
       - name: Install perfmatrix
         run: python -m pip install --no-deps --no-build-isolation "./$PERFMATRIX_PATH"
       - name: Download the report

@@ -97,7 +97,7 @@ jobs:
         with:
           python-version: "3.12"
       - name: Install the locked dependencies
-        run: python -m pip install --require-hashes -r "./$PERFMATRIX_PATH"/requirements/runtime.txt
+        run: python -m pip install --no-compile --require-hashes -r "./$PERFMATRIX_PATH"/requirements/runtime.txt
       - name: Install perfmatrix
         run: python -m pip install --no-deps --no-build-isolation "./$PERFMATRIX_PATH"
       - name: Check that this workflow matches its manifest
@@ -126,7 +126,7 @@ jobs:
         with:
           python-version: "3.12"
       - name: Install the locked dependencies
-        run: python -m pip install --require-hashes -r "./$PERFMATRIX_PATH"/requirements/runtime.txt
+        run: python -m pip install --no-compile --require-hashes -r "./$PERFMATRIX_PATH"/requirements/runtime.txt
       - name: Install perfmatrix
         run: python -m pip install --no-deps --no-build-isolation "./$PERFMATRIX_PATH"
       - name: Move each pin to the head of its ref
@@ -692,7 +692,7 @@ jobs:
           python-version: "3.12"
       - name: Install the locked dependencies
         if: contains(fromJSON(needs.plan.outputs.cases), matrix.case)
-        run: python -m pip install --require-hashes -r "./$PERFMATRIX_PATH"/requirements/runtime.txt
+        run: python -m pip install --no-compile --require-hashes -r "./$PERFMATRIX_PATH"/requirements/runtime.txt
       - name: Install perfmatrix
         if: contains(fromJSON(needs.plan.outputs.cases), matrix.case)
         run: python -m pip install --no-deps --no-build-isolation "./$PERFMATRIX_PATH"
@@ -772,7 +772,7 @@ jobs:
           python-version: "3.12"
       - name: Install the locked dependencies
         if: contains(fromJSON(needs.plan.outputs.cases), matrix.case)
-        run: python -m pip install --require-hashes -r "./$PERFMATRIX_PATH"/requirements/runtime.txt
+        run: python -m pip install --no-compile --require-hashes -r "./$PERFMATRIX_PATH"/requirements/runtime.txt
       - name: Install perfmatrix
         if: contains(fromJSON(needs.plan.outputs.cases), matrix.case)
         run: python -m pip install --no-deps --no-build-isolation "./$PERFMATRIX_PATH"
@@ -831,7 +831,7 @@ jobs:
         with:
           python-version: "3.12"
       - name: Install the locked dependencies
-        run: python -m pip install --require-hashes -r "./$PERFMATRIX_PATH"/requirements/runtime.txt
+        run: python -m pip install --no-compile --require-hashes -r "./$PERFMATRIX_PATH"/requirements/runtime.txt
       - name: Install perfmatrix
         run: python -m pip install --no-deps --no-build-isolation "./$PERFMATRIX_PATH"
       - name: Download the results
@@ -901,7 +901,7 @@ jobs:
         with:
           python-version: "3.12"
       - name: Install the locked dependencies
-        run: python -m pip install --require-hashes -r "./$PERFMATRIX_PATH"/requirements/runtime.txt
+        run: python -m pip install --no-compile --require-hashes -r "./$PERFMATRIX_PATH"/requirements/runtime.txt
       - name: Install perfmatrix
         run: python -m pip install --no-deps --no-build-isolation "./$PERFMATRIX_PATH"
       - name: Download the report
@@ -943,7 +943,7 @@ jobs:
         with:
           python-version: "3.12"
       - name: Install the locked dependencies
-        run: python -m pip install --require-hashes -r "./$PERFMATRIX_PATH"/requirements/runtime.txt
+        run: python -m pip install --no-compile --require-hashes -r "./$PERFMATRIX_PATH"/requirements/runtime.txt
       - name: Install perfmatrix
         run: python -m pip install --no-deps --no-build-isolation "./$PERFMATRIX_PATH"
       - name: Download the report
@@ -978,7 +978,7 @@ jobs:
         with:
           python-version: "3.12"
       - name: Install the locked dependencies
-        run: python -m pip install --require-hashes -r "./$PERFMATRIX_PATH"/requirements/runtime.txt
+        run: python -m pip install --no-compile --require-hashes -r "./$PERFMATRIX_PATH"/requirements/runtime.txt
       - name: Install perfmatrix
         run: python -m pip install --no-deps --no-build-isolation "./$PERFMATRIX_PATH"
       - name: Download the report
@@ -1013,7 +1013,7 @@ jobs:
         with:
           python-version: "3.12"
       - name: Install the locked dependencies
-        run: python -m pip install --require-hashes -r "./$PERFMATRIX_PATH"/requirements/runtime.txt
+        run: python -m pip install --no-compile --require-hashes -r "./$PERFMATRIX_PATH"/requirements/runtime.txt
       - name: Install perfmatrix
         run: python -m pip install --no-deps --no-build-isolation "./$PERFMATRIX_PATH"
       - name: Download the results
