@@ -36,6 +36,14 @@ server.wait()
 """
 
 
+def pax_log():
+    """Filled out, with lines of the kind that were trimmed from it, to the 370 kB that it had."""
+    filler = (
+        "I1225 08:48:13.518902 139630558033600 summary_utils.py:520] summary tensor at step=10\n"
+    )
+    return filler * (370_000 // len(filler)) + PAX_RUN.with_suffix(".log").read_text()
+
+
 def metrics(folder):
     """A real Pax run's scalars, repeated for more steps until there are a million."""
     data, events, at = next(PAX_RUN.glob("summaries/train/*")).read_bytes(), [], 0
@@ -64,18 +72,13 @@ def metrics(folder):
 
 
 def sitrep(folder):
-    """The log is filled out to the 370 kB that it had before it was trimmed."""
     cases = ", ".join(f"{{name: c{number}}}" for number in range(22))
     (folder / "perf.yaml").write_text(
         f"{{version: 1, name: p, suites: {{s: {{framework: pax, cases: [{cases}]}}}}}}"
     )
-    log = PAX_RUN.with_suffix(".log").read_text()
-    filler = (
-        "I1225 08:48:13.518902 139630558033600 summary_utils.py:520] summary tensor at step=10\n"
-    )
     for name in (f"c{number}" for number in range(22)):
         shutil.copytree(PAX_RUN, (case := folder / f"results/s-1-{name}") / name)
-        (case / f"{name}.log").write_text(filler * (370_000 // len(filler)) + log)
+        (case / f"{name}.log").write_text(pax_log())
         (case / f"{name}-status.json").write_text('{"state": "COMPLETED", "exitcode": "0"}')
     each = 'for one in results/*/*/summaries/train; do "$@" "$one" || exit; done'
     ours, theirs = side_by_side(
@@ -102,7 +105,7 @@ def manifest(folder):
 
 
 def explain(folder):
-    healthy = "".join(path.read_text() for path in sorted(DATA.glob("runs/*/*.log"))).encode()
+    healthy = pax_log().encode()
     with (folder / "job.log").open("wb") as file:
         for half in (
             "XlaRuntimeError: RESOURCE_EXHAUSTED: Out of memory allocating 8 bytes.\n",
@@ -153,7 +156,7 @@ def install(folder):
     copy_source(folder / "source")
     fresh = f"rm -rf venv && {shlex.quote(sys.executable)} -m venv --without-pip venv"
     pip = f"{shlex.quote(sys.executable)} -m pip --python venv/bin/python install --no-cache-dir"
-    locked = f"{pip} --require-hashes -r source/requirements/runtime.txt"
+    locked = f"{pip} --no-compile --require-hashes -r source/requirements/runtime.txt"
     ours, theirs = side_by_side(
         ["sh", "-c", f"{fresh} && {locked} && {pip} --no-deps --no-build-isolation ./source"],
         ["sh", "-c", f"{fresh} && {pip} pytest pytest-reportlog tensorboard"],

@@ -1,0 +1,52 @@
+"""How soon the Slurm backend reacts, on the test cluster: `python -m benchmarks.slurm`, as root."""
+
+import signal
+import subprocess
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import yaml
+
+from tests.project import BIN, HEAD
+from tests.rig.cluster import eventually, running_cluster
+
+REPEATS = 5
+# The job says when the moment to count from has come. Its other ranks ignore SIGTERM, as JAX does.
+JOBS = {
+    "From a short job's end to its result on disk": "sleep 3; touch {mark}",
+    "From one rank's death to a free allocation": "trap '' TERM; [ $$SLURM_PROCID != 11 ] || {{ sleep 3; touch {mark}; exit 3; }}; exec sleep 99",
+    "From SIGINT to the launcher's exit and a free allocation": "trap '' TERM; sleep 3; touch {mark}; exec sleep 99",
+}
+
+
+def reaction_s(cluster, folder, name):
+    mark = folder / "mark"
+    suite = {
+        "cluster": "c",
+        "command": ["bash", "-c", JOBS[name].format(mark=mark)],
+        "cases": [{"dp": 16}],
+    }
+    (folder / "perf.yaml").write_text(
+        HEAD + yaml.safe_dump({"clusters": {"c": cluster.manifest_entry()}, "suites": {"s": suite}})
+    )
+    argv = [*cluster.network, BIN / "perfmatrix", "run", "perf.yaml"]
+    process = subprocess.Popen(
+        argv, cwd=folder, env=cluster.env | cluster.credentials(), stderr=subprocess.DEVNULL
+    )
+    eventually(mark.exists)
+    started = time.monotonic()
+    if "SIGINT" in name:
+        process.send_signal(signal.SIGINT)
+    process.wait()
+    eventually(lambda: not cluster.active_jobs())
+    return time.monotonic() - started
+
+
+with running_cluster() as cluster:
+    for name in JOBS:
+        times = []
+        for _ in range(REPEATS):
+            with TemporaryDirectory() as scratch:
+                times.append(reaction_s(cluster, Path(scratch), name))
+        print(f"| {name} | {max(times):.1f} s |", flush=True)
