@@ -30,6 +30,8 @@ def labelled(label, text):
         ("import", "RuntimeError: no kernel image is available for execution on the device"),
         ("import", "AttributeError: Unrecognized config option: jax_spmd_mode"),
         ("compile", "XlaRuntimeError: UNIMPLEMENTED: ptxas too old. Falling back to the driver."),
+        ("compile", "RuntimeError: failed to get PTX kernel from module: named symbol not found"),
+        ("import", "OSError: lib.so: Symbol not found: _f"),
         ("compile", "No PTX compilation provider is available."),
         ("error", "XlaRuntimeError: INTERNAL: no luck; annotation: XlaModule:#hlo_module=jit_f#"),
         ("mesh", "RuntimeError: Fetching value for `jax.Array` that spans non-addressable devices"),
