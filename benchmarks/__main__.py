@@ -105,7 +105,12 @@ def manifest(folder):
 
 
 def explain(folder):
-    healthy = pax_log().encode()
+    yield _explain(folder, "`explain` on a 1 GB Pax log", pax_log().encode())
+    trimmed = b"".join(path.read_bytes() for path in sorted(DATA.glob("runs/*/*.log")))
+    yield _explain(folder, "The same, with a compile time in every fourth line", trimmed)
+
+
+def _explain(folder, work, healthy):
     with (folder / "job.log").open("wb") as file:
         for half in (
             "XlaRuntimeError: RESOURCE_EXHAUSTED: Out of memory allocating 8 bytes.\n",
@@ -127,7 +132,7 @@ def explain(folder):
     ours, theirs = side_by_side(
         [PERFMATRIX, "explain", "job.log"], grep, cwd=folder, repeats=3, codes=(0, 1)
     )
-    yield "`explain` on a 1 GB log", ours, "`grep -c -E` with its patterns", theirs
+    return work, ours, "`grep -c -E` with its patterns", theirs
 
 
 def scale(folder):

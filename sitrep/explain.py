@@ -9,7 +9,6 @@ from perfmatrix.causes import Diagnosis
 from perfmatrix.plan import Rule
 from perfmatrix.result import Attempt
 from perfmatrix.sitrep.scan import Finding, Scan, cpu_fallback, scan_log
-from perfmatrix.units import count
 
 _STATES = {
     "TIMEOUT": "time_limit",
@@ -59,30 +58,6 @@ def fell_back_to_cpu(attempt: Attempt, log: Path) -> Diagnosis | None:
     finding = cpu_fallback(log) if attempt.device != "cpu" and log.is_file() else None
     hint = "The case trained on the CPU. Check the driver, and that JAX has its CUDA plugin."
     return replace(_diagnosis(finding), hint=hint) if finding else None
-
-
-def observations(scan: Scan) -> list[str]:
-    said = []
-    for one in scan.exits[:10]:
-        where = f" on {one['node']}" if one["node"] else ""
-        how = f"exited {one['code']}" if one["code"] is not None else f"ended: {one['signal']}"
-        said.append(f"task {one['task']}{where} {how}")
-    ranks, times = startups(scan)
-    if times > 1:
-        trained = "" if scan.trained else " and logged no step"
-        said.append(f"{count(ranks, 'rank')} started up {times} times{trained}")
-    for name, noun, plural in (
-        ("autotune", "autotune pass", "autotune passes"),
-        ("compile", "compilation", ""),
-    ):
-        if seconds := scan.seconds.get(name):
-            said.append(f"{count(len(seconds), noun, plural)} took {sum(seconds):.1f} s")
-    return said
-
-
-def startups(scan: Scan) -> tuple[int, int]:
-    """How many ranks started, and how often the one that started most did."""
-    return len({rank for _, rank in scan.startups}), max(scan.startups.values(), default=0)
 
 
 def _root_finding(findings: Sequence[Finding]) -> Finding | None:

@@ -13,6 +13,7 @@ import re2
 # The start of a message says what it is about. The rest is advice, or a dump.
 _MESSAGE_CHARS = 600
 _SOURCE_FOLDERS = re.compile(r"[\w./-]+/(?=\w+\.(cc|cpp|h|inc)\b)")
+_ASSERT = re.compile(rb"\bassert (.*)")
 _PATH = re.compile(r"(?<![\w.])(\w+:/|\.*)/[^\s'\"]+")
 
 
@@ -64,7 +65,7 @@ class Rules:
             heard = meaning.ends or (not harmless and (meaning.loud or not quiet))
             if heard and (after is None or after.search(traceback)):
                 vague = (meaning.cause, meaning.kind) == ("error", "exception")
-                return self._by_vocabulary(line, meaning) if vague else meaning
+                return self._by_vocabulary(_message(line, traceback), meaning) if vague else meaning
         return None
 
     def alarm(self, line: str, *, raised: bool) -> Meaning | None:
@@ -76,9 +77,15 @@ class Rules:
         return self._by_vocabulary(line, Meaning("error", "exception"))
 
     def sightings(self, line: str) -> Iterator[tuple[str, dict[str, Any]]]:
-        for name, pattern in self._sightings:
+        for index in sorted(self._any_sighting.Match(line.encode()) or ()):
+            name, pattern = self._sightings[index]
             if found := pattern.search(line):
                 yield name, found.groupdict()
+
+    def timings(self, block: bytes) -> Iterator[tuple[str, list[bytes]]]:
+        for name, patterns in self._data["timings"].items():
+            for pattern in patterns:
+                yield name, re.findall(pattern.encode(), block)
 
     def _by_vocabulary(self, line: str, vague: Meaning) -> Meaning:
         words = _PATH.sub("PATH", _SOURCE_FOLDERS.sub("", line[:_MESSAGE_CHARS]))
@@ -114,8 +121,18 @@ class Rules:
         groups = self._data["sightings"].items()
         return [(name, re.compile(one)) for name, group in groups for one in group]
 
+    @cached_property
+    def _any_sighting(self) -> Any:
+        return _each_of([pattern.pattern.encode() for _, pattern in self._sightings])
+
 
 built_in = cache(Rules)
+
+
+def _message(line: str, traceback: bytes) -> str:
+    """An `assert` with no message of its own is spoken for by its condition."""
+    conditions = _ASSERT.findall(traceback) if line.rstrip().endswith("AssertionError") else []
+    return conditions[-1].decode(errors="replace") if conditions else line
 
 
 def _any_of(patterns: Sequence[str]) -> Any:

@@ -1,7 +1,7 @@
 """One pass over a log: the lines that are evidence of failure, and what else it shows."""
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -49,7 +49,6 @@ class Scan:
     findings: list[Finding] = field(default_factory=list)
     exits: list[dict[str, Any]] = field(default_factory=list)
     startups: Counter[tuple[str | None, str]] = field(default_factory=Counter)  # by stage and rank
-    seconds: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     trained: bool = False
 
 
@@ -194,8 +193,6 @@ class _Scanner:
                 self.scan.exits.append(blank | groups | {"code": code, "line": self._line})
         elif name == "startup":
             self.scan.startups[groups.get("stage"), groups["rank"]] += 1
-        else:
-            self.scan.seconds[name].append(float(groups["seconds"]))
 
 
 def _text(line: bytes) -> str:

@@ -1,4 +1,5 @@
 import sys
+from dataclasses import asdict
 from pathlib import Path
 
 import click
@@ -6,7 +7,8 @@ import click
 from perfmatrix.causes import diagnosis_fields
 from perfmatrix.cli import options
 from perfmatrix.cli.output import print_json, say
-from perfmatrix.sitrep.explain import explain_log, observations, startups
+from perfmatrix.sitrep.explain import explain_log
+from perfmatrix.sitrep.observe import observe
 from perfmatrix.sitrep.scan import scan_log
 
 
@@ -22,22 +24,10 @@ def explain(log: Path, manifest: Path | None, as_json: bool) -> None:
     """
     scan = scan_log(log, options.load(manifest).rules if manifest else ())
     diagnosis = explain_log(scan)
+    observed = observe(log, scan)
     if as_json:
-        ranks, times = startups(scan)
-        timed = {
-            name: {"count": len(one), "seconds": round(sum(one), 6)}
-            for name, one in scan.seconds.items()
-        }
-        seen = {"exits": scan.exits, "ranks": ranks, "startups": times, "trained": scan.trained}
-        seen |= {"compile": None, "autotune": None, **timed}
-        print_json(
-            {
-                "version": 1,
-                **diagnosis_fields(diagnosis),
-                **seen,
-                "observations": observations(scan),
-            }
-        )
+        seen = {**asdict(observed), "observations": observed.in_words()}
+        print_json({"version": 1, **diagnosis_fields(diagnosis), **seen})
         sys.exit(bool(diagnosis))
     if diagnosis:
         say(
@@ -47,6 +37,6 @@ def explain(log: Path, manifest: Path | None, as_json: bool) -> None:
         say("\n".join(["", *diagnosis.context, "", f"hint: {diagnosis.hint}"]))
     else:
         say("The log shows no failure.", bold=True)
-    for observation in observations(scan):
+    for observation in observed.in_words():
         say(f"seen: {observation}")
     sys.exit(bool(diagnosis))

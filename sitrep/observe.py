@@ -1,0 +1,62 @@
+"""What a log shows besides its failure: exits, repeated start-ups, and time spent compiling."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from perfmatrix.sitrep.logs import blocks
+from perfmatrix.sitrep.rules import built_in
+from perfmatrix.sitrep.scan import Scan
+from perfmatrix.units import count
+
+
+@dataclass(frozen=True, slots=True)
+class Timing:
+    count: int
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class Observed:
+    """Its fields are keys of `explain --json`."""
+
+    exits: list[dict[str, Any]]
+    ranks: int
+    startups: int  # of the rank that started most often
+    trained: bool
+    compile: Timing | None = None
+    autotune: Timing | None = None
+
+    def in_words(self) -> list[str]:
+        said = []
+        for one in self.exits[:10]:
+            where = f" on {one['node']}" if one["node"] else ""
+            how = f"exited {one['code']}" if one["code"] is not None else f"ended: {one['signal']}"
+            said.append(f"task {one['task']}{where} {how}")
+        if self.startups > 1:
+            trained = "" if self.trained else " and logged no step"
+            said.append(f"{count(self.ranks, 'rank')} started up {self.startups} times{trained}")
+        for timing, nouns in (
+            (self.autotune, ("autotune pass", "autotune passes")),
+            (self.compile, ("compilation", "compilations")),
+        ):
+            if timing:
+                said.append(f"{count(timing.count, *nouns)} took {timing.seconds:.1f} s")
+        return said
+
+
+def observe(log: Path, scan: Scan) -> Observed:
+    ranks = len({rank for _, rank in scan.startups})
+    startups = max(scan.startups.values(), default=0)
+    return Observed(scan.exits, ranks, startups, scan.trained, **_timings(log))
+
+
+def _timings(log: Path) -> dict[str, Timing]:
+    totals: dict[str, Timing] = {}
+    for block in blocks(log):
+        for name, found in built_in().timings(block):
+            if found:
+                before = totals.get(name, Timing(0, 0))
+                seconds = round(before.seconds + sum(map(float, found)), 6)
+                totals[name] = Timing(before.count + len(found), seconds)
+    return totals
