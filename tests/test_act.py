@@ -187,7 +187,9 @@ def test_failed_cases_give_a_whole_report_and_hold_back_their_image(
         "pax",
     ]
     assert published(act) == ["ghcr.io/nvidia/jax", "ghcr.io/nvidia/upstream-t5x"]
-    assert re.search(r"Outcome.*1 failed, 1 regressed, 20 passed; 1 other job failed", act.log)
+    # Not the line that the outcome job echoes: act can lose what a step prints just as it fails.
+    assert re.search(r"summary=.*1 failed, 1 regressed, 20 passed; 1 other job failed", act.log)
+    assert re.search(r"Outcome.*Job failed", act.log)
 
 
 def test_a_dispatch_runs_only_what_it_needs_and_publishes_nothing(reference, act, github, xla):

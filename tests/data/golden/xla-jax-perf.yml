@@ -168,11 +168,14 @@ jobs:
           name: ${{ needs.sources.outputs.artifact }}
           path: ".github/container"
       - name: Start an SSH agent
+        id: agent
         # One step: an agent that is still starting when its step ends can be hung up on.
-        # The runner ends it with the job.
-        run: ssh-agent -a "$SSH_AUTH_SOCK" && ssh-add - <<<"${KEY//$'\r'/}"
+        # The runner ends it with the job. It picks its own socket, as runner.temp can be too long for one.
+        run: |
+          eval "$(ssh-agent -s)"
+          ssh-add - <<<"${KEY//$'\r'/}"
+          echo "socket=$SSH_AUTH_SOCK" >> "$GITHUB_OUTPUT"
         env:
-          SSH_AUTH_SOCK: ${{ runner.temp }}/ssh-agent
           KEY: ${{ secrets.BUILD_SSH_KEY }}
       - name: Log in to the registry
         uses: docker/login-action@c94ce9fb468520275223c153574b00df6fe4bcc9 # v3.7.0
@@ -191,7 +194,7 @@ jobs:
           platforms: linux/amd64
           push: true
           tags: ghcr.io/nvidia/jax-toolbox-internal:${{ github.run_id }}-base-amd64
-          ssh: default=${{ runner.temp }}/ssh-agent
+          ssh: default=${{ steps.agent.outputs.socket }}
           build-args: |
             BUILD_DATE=${{ needs.plan.outputs.date }}
 
@@ -220,11 +223,14 @@ jobs:
           name: ${{ needs.sources.outputs.artifact }}
           path: ".github/container"
       - name: Start an SSH agent
+        id: agent
         # One step: an agent that is still starting when its step ends can be hung up on.
-        # The runner ends it with the job.
-        run: ssh-agent -a "$SSH_AUTH_SOCK" && ssh-add - <<<"${KEY//$'\r'/}"
+        # The runner ends it with the job. It picks its own socket, as runner.temp can be too long for one.
+        run: |
+          eval "$(ssh-agent -s)"
+          ssh-add - <<<"${KEY//$'\r'/}"
+          echo "socket=$SSH_AUTH_SOCK" >> "$GITHUB_OUTPUT"
         env:
-          SSH_AUTH_SOCK: ${{ runner.temp }}/ssh-agent
           KEY: ${{ secrets.BUILD_SSH_KEY }}
       - name: Log in to the registry
         uses: docker/login-action@c94ce9fb468520275223c153574b00df6fe4bcc9 # v3.7.0
@@ -243,7 +249,7 @@ jobs:
           platforms: linux/arm64
           push: true
           tags: ghcr.io/nvidia/jax-toolbox-internal:${{ github.run_id }}-base-arm64
-          ssh: default=${{ runner.temp }}/ssh-agent
+          ssh: default=${{ steps.agent.outputs.socket }}
           build-args: |
             BUILD_DATE=${{ needs.plan.outputs.date }}
 
