@@ -28,6 +28,7 @@ test-pax: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.slurm
 
 lint: $(READY)
 	$(BIN)/ruff check .

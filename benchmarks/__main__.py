@@ -85,6 +85,7 @@ def sitrep(folder):
         [PERFMATRIX, "sitrep", "perf.yaml", "--artifacts", "results"],
         ["sh", "-c", each, "-", sys.executable, "-c", ACCUMULATE],
         cwd=folder,
+        repeats=9,
     )
     yield "`sitrep` on 22 Pax outputs", ours, "EventAccumulator, in a process for each", theirs
 

@@ -44,6 +44,7 @@ def reaction_s(cluster, folder, name):
 
 
 with running_cluster() as cluster:
+    print(f"\n| Slurm backend | Slowest of {REPEATS} |\n| --- | --- |")
     for name in JOBS:
         times = []
         for _ in range(REPEATS):

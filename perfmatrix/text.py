@@ -9,12 +9,15 @@ _ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\
 _UNPRINTABLE = re.compile(
     r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
 )
+_PLAIN = b"\t\n" + bytes(range(0x20, 0x7F))
 # An underscore between letters or digits is never emphasis.
 _MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])")
 
 
 def printable(text: str) -> str:
     """Without terminal escapes, and with other control characters replaced."""
+    if text.isascii() and not text.encode().translate(None, _PLAIN):
+        return text  # as most logs are, and this check is many times faster than the patterns
     return _UNPRINTABLE.sub("\ufffd", _ESCAPES.sub("", re.sub(r"\r\n?", "\n", text)))
 
 
