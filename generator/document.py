@@ -14,7 +14,7 @@ from perfmatrix.errors import InputError, Place, Problem
 
 MAX_BYTES = 2_000_000
 MAX_DEPTH = 30
-MAX_VALUES = 200_000  # with every alias written out
+MAX_VALUES = 100_000  # with every alias written out
 
 NULLS = ("", "~", "null")
 

@@ -224,7 +224,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(
         (b"a: !!python/object:os.system x", "means nothing here"),
         (b"a: &a [*a]", "no anchor &a"),
         (b"- " * 100_000, "30 levels deep"),
-        (BOMB.encode(), "200,000 values"),
+        (BOMB.encode(), "100,000 values"),
         (b"#" * 2_000_001, "2,000,000 bytes"),
     ],
     ids=lambda value: str(value[:20]),
