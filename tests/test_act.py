@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from tests.artifacts import artifact, toolbox_baseline, train
-from tests.project import ROOT
+from tests.project import BIN, ROOT
 from tests.rig.act import Act, commit, copy_source, git
 from tests.rig.cluster import running_cluster
 from tests.rig.github import TOKEN, running_github
@@ -84,6 +84,9 @@ def reference(act, cluster, project, github, xla):
         project.write(
             f"manifests/baselines/{case}.json", toolbox_baseline(framework, SECONDS[framework])
         )
+    act.env["RIG_PERFMATRIX"] = (
+        BIN / "perfmatrix"
+    )  # the smaller workflows below install it for real
     key = act.secrets["SSH_PRIVATE_KEY"]
     act.secrets |= {"BUILD_SSH_KEY": key, "TENSORBOARD_SSH_KEY": key, "GIST_TOKEN": TOKEN}
     act.vars |= {

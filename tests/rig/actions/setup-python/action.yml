@@ -1,7 +1,7 @@
 name: setup-python stand-in
 description: >-
-  Gives the job a Python of its own. With RIG_SITE_PACKAGES the dependencies are there already,
-  which saves installing them in each of a hundred jobs.
+  Gives the job a Python of its own. With RIG_SITE_PACKAGES the dependencies are there already.
+  With RIG_PERFMATRIX so is perfmatrix, and pip does nothing, which saves minutes over a hundred jobs.
 inputs:
   python-version: {required: true}
   update-environment: {default: "true"}
@@ -14,5 +14,10 @@ runs:
     - shell: bash
       run: |
         "$RIG_PYTHON" -m venv ${RIG_SITE_PACKAGES:+--without-pip} "$RUNNER_TEMP/python"
-        for site in "$RUNNER_TEMP"/python/lib/*/site-packages; do echo "$RIG_SITE_PACKAGES" >"$site/rig.pth"; done
+        site=$(echo "$RUNNER_TEMP"/python/lib/*/site-packages)
+        echo "$RIG_SITE_PACKAGES" >"$site/rig.pth"
+        if [ -n "$RIG_PERFMATRIX" ]; then
+          touch "$site/pip.py"
+          ln -sf "$RIG_PERFMATRIX" "$RUNNER_TEMP/python/bin/"
+        fi
         echo "$RUNNER_TEMP/python/bin" >>"$GITHUB_PATH"
