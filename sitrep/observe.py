@@ -1,12 +1,14 @@
 """What a log shows besides its failure: exits, repeated start-ups, and time spent compiling."""
 
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from perfmatrix.plan import Rule
 from perfmatrix.sitrep.logs import blocks
 from perfmatrix.sitrep.rules import built_in
-from perfmatrix.sitrep.scan import Scan
+from perfmatrix.sitrep.scan import Scan, scan_blocks
 from perfmatrix.units import count
 
 
@@ -45,18 +47,21 @@ class Observed:
         return said
 
 
-def observe(log: Path, scan: Scan) -> Observed:
+def observe(log: Path, own_rules: Sequence[Rule]) -> tuple[Scan, Observed]:
+    """Reads the log once, since it may be a pipe."""
+    timings: dict[str, Timing] = {}
+    scan = scan_blocks(_timed(blocks(log), timings), own_rules)
     ranks = len({rank for _, rank in scan.startups})
     startups = max(scan.startups.values(), default=0)
-    return Observed(scan.exits, ranks, startups, scan.trained, **_timings(log))
+    return scan, Observed(scan.exits, ranks, startups, scan.trained, **timings)
 
 
-def _timings(log: Path) -> dict[str, Timing]:
-    totals: dict[str, Timing] = {}
-    for block in blocks(log):
+def _timed(log: Iterable[bytes], totals: dict[str, Timing]) -> Iterator[bytes]:
+    """Passes each block on, once its timings are added to `totals`."""
+    for block in log:
         for name, found in built_in().timings(block):
             if found:
                 before = totals.get(name, Timing(0, 0))
                 seconds = round(before.seconds + sum(map(float, found)), 6)
                 totals[name] = Timing(before.count + len(found), seconds)
-    return totals
+        yield block

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -64,9 +64,13 @@ def cpu_fallback(log: Path) -> Finding | None:
 
 
 def scan_log(log: Path, own_rules: Sequence[Rule] = ()) -> Scan:
+    return scan_blocks(blocks(log), own_rules)
+
+
+def scan_blocks(log: Iterable[bytes], own_rules: Sequence[Rule]) -> Scan:
     scanner = _Scanner(own_rules)
     block = b""
-    for block in blocks(log):
+    for block in log:
         scanner.feed(block)
     scanner.hear_last_words(block, len(block))
     scanner.keep_pending()

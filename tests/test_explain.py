@@ -1,6 +1,7 @@
 """Causes. The lines are worded as the programs print them; the labels are model-labelled."""
 
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from perfmatrix.causes import CAUSES, Diagnosis
 from perfmatrix.sitrep import logs
 from tests.artifacts import artifact
-from tests.project import DATA
+from tests.project import BIN, DATA
 
 TRACEBACK = (
     'Traceback (most recent call last):\n  File "train.py", line 9, in <module>\n    main()\n'
@@ -334,6 +335,17 @@ def test_exit_codes_start_ups_and_tuning_time_are_told(project):
         "2 ranks started up 3 times and logged no step",
         "2 autotune passes took 2.5 s",
     ]
+
+
+def test_a_log_may_come_through_a_pipe():
+    done = subprocess.run(
+        [BIN / "perfmatrix", "explain", "/dev/stdin"],
+        input=f"compiled in 2.5 s\n{OOM}",
+        capture_output=True,
+        text=True,
+    )
+    assert done.stdout.startswith("device_oom")
+    assert "seen: 1 compilation took 2.5 s" in done.stdout
 
 
 def test_a_line_is_found_beyond_a_line_of_many_blocks(project, monkeypatch):

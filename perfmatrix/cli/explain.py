@@ -9,7 +9,6 @@ from perfmatrix.cli import options
 from perfmatrix.cli.output import print_json, say
 from perfmatrix.sitrep.explain import explain_log
 from perfmatrix.sitrep.observe import observe
-from perfmatrix.sitrep.scan import scan_log
 
 
 @click.command()
@@ -22,9 +21,8 @@ def explain(log: Path, manifest: Path | None, as_json: bool) -> None:
     \b
     perfmatrix explain slurm-1234.out
     """
-    scan = scan_log(log, options.load(manifest).rules if manifest else ())
+    scan, observed = observe(log, options.load(manifest).rules if manifest else ())
     diagnosis = explain_log(scan)
-    observed = observe(log, scan)
     if as_json:
         seen = {**asdict(observed), "observations": observed.in_words()}
         print_json({"version": 1, **diagnosis_fields(diagnosis), **seen})
