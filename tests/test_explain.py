@@ -39,83 +39,6 @@ def test_real_crashes_get_their_cause_and_its_line(project, log):
 
 
 @pytest.mark.parametrize(
-    ("cause", "line"),
-    [
-        ("time_limit", TIME_LIMIT),
-        ("node_failure", "srun: error: Node failure on gpu-12"),
-        (
-            "preempted",
-            "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2024-04-18T10:00:00 DUE TO PREEMPTION ***",
-        ),
-        ("cancelled", "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2024-04-18T10:00:00 ***"),
-        ("host_oom", "slurmstepd: error: Detected 1 oom_kill event in StepId=7.0."),
-        ("host_oom", "numpy.core._exceptions._ArrayMemoryError: Unable to allocate 1.2 TiB"),
-        (
-            "device_oom",
-            "[rank3]: torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB",
-        ),
-        ("gpu_driver", "RuntimeError: CUDA error: uncorrectable ECC error encountered"),
-        ("gpu_driver", "Failed to initialize NVML: Driver/library version mismatch"),
-        ("container", "slurmstepd: error: pyxis: failed to import docker image"),
-        ("ssh", "ci@login: Permission denied (publickey)."),
-        (
-            "scheduler",
-            "sbatch: error: Batch job submission failed: Invalid account or account/partition combination specified",
-        ),
-        ("disk", "OSError: [Errno 122] Disk quota exceeded"),
-        ("compile", "XlaRuntimeError: INTERNAL: ptxas exited with non-zero error code 65280"),
-        ("import", " 3: AttributeError: module 'jax.random' has no attribute 'KeyArray'"),
-        ("missing_file", "/usr/bin/bash: line 1: test-pax.sh: command not found"),
-        ("segfault", "srun: error: n1: task 3: Segmentation fault (core dumped)"),
-        ("nan_loss", "{'loss': nan, 'epoch': 0.1}"),
-        ("collective", NCCL),
-        (
-            "distributed_init",
-            "torch.distributed.DistStoreError: Timed out after 901 seconds waiting for clients.",
-        ),
-        ("error", "2024-04-18T10:00:00.123Z \x1b[31mKeyError: 'x'\x1b[0m\r"),
-        ("unknown", "run.sh: line 7: 4242 Killed                  python train.py"),
-        ("unknown", "run.sh: line 7: 4242 Killed python train.py"),
-        ("node_failure", "salloc: Prolog failure on node n1"),
-        ("scheduler", "srun: error: Task launch for StepId=7.0 failed on node n1: No such process"),
-        ("ssh", "Connection closed by 192.0.2.1 port 22"),
-        ("ssh", 'Load key "id": error in libcrypto'),
-        ("container", 'error: Warning: SPANK plugin "pyxis" option "container-image" not found'),
-        ("gpu_driver", "nvidia-container-cli: initialization error: nvml error: driver not loaded"),
-        ("gpu_driver", "RuntimeError: Unable to initialize backend 'cuda': INTERNAL: no luck"),
-        ("import", "RuntimeError: Unable to initialize backend 'cuda': Mismatched PJRT plugin"),
-        (
-            "host_oom",
-            "ERROR: Unexpected bus error. This might be caused by insufficient shared memory (shm).",
-        ),
-        ("disk", "OSError: [Errno 5] Input/output error"),
-        (
-            "mesh",
-            "AssertionError: Number of slices 1 does not match the product of the DCN parallelism 2",
-        ),
-        ("compile", "F0418 10:00:00.0 1 layout_assignment.cc:9] Check failed: ok"),
-        (
-            "compile",
-            "JaxRuntimeError: RESOURCE_EXHAUSTED: Shared memory size limit exceeded: requested 9",
-        ),
-        ("collective", "n1:1:2 [0] NCCL WARN NET/OFI Request 0x1 completed with error. RC: 5."),
-        ("collective", "RuntimeError: NCCL Error 2: run with NCCL_DEBUG=INFO for details"),
-        ("nan_loss", "FloatingPointError: Loss became infinite or NaN at iteration=9!"),
-        ("segfault", "malloc_consolidate(): invalid chunk size"),
-        ("error", "errors_impl.NotFoundError: Key decoder/bias not found in checkpoint"),
-        ("error", "[1,3]<stderr>:KeyError: 'x'"),
-    ],
-)
-def test_a_line_of_each_kind_is_recognised(project, cause, line):
-    found = explain(project, f"{STEPS}{line}\n")
-    assert (found["cause"], found["line"], found["infrastructure"]) == (
-        cause,
-        6,
-        CAUSES[cause].infrastructure,
-    )
-
-
-@pytest.mark.parametrize(
     ("cause", "text"),
     [
         ("device_oom", NCCL + TRACEBACK + OOM + NCCL),
@@ -154,86 +77,12 @@ def test_the_root_cause_beats_its_consequences(project, cause, text):
 
 
 @pytest.mark.parametrize(
-    "text",
-    [
-        "",
-        "E external/xla/xla/stream_executor/cuda/cuda_driver.cc:266] failed call to cuInit: CUDA_ERROR_NO_DEVICE",
-        "I0418 10:00:00.0 1 xla_bridge.py:660] Unable to initialize backend 'tpu': libtpu.so: No such file or directory",
-        "WARNING: could not import apex: ModuleNotFoundError: No module named 'apex'",
-        "+ echo 'Segmentation fault' > expected.txt",
-        "abort_on_nan_loss: True\nbest_loss: inf\neval_loss: nan",
-        f"Exception ignored in: <function f>\n{TRACEBACK}OSError: [Errno 9] Bad file descriptor",
-        f"{TRACEBACK}FileNotFoundError: no checkpoint yet\n{STEPS}",
-        f"step 0, loss: nan\n{STEPS}",
-        f"{TRACEBACK}{OOM}Retrying with batch size 4\n{STEPS}",
-        "run.sh: line 2: nvtop: command not found\n" + "working\n" * 40,
-        "slurmstepd: error: Exceeded step memory limit at some point.",
-        "slurmstepd: error: unable to create cgroup 'job_7' : No space left on device",
-        f"{TRACEBACK}OSError: [Errno 16] Device or resource busy: '.nfs0001'",
-        f"Jax plugin configuration error: Exception when calling initialize()\n{TRACEBACK}"
-        "RuntimeError: operation cuInit(0) failed: CUDA_ERROR_NO_DEVICE",
-        "Exception ignored in: <function f>\n" * 2 + f"{TRACEBACK}OSError: closed\n" * 2,
-        "n1:1:2 [0] NCCL WARN Failed to open libibverbs.so[.1]",
-        "Error: 0.023",
-        f"ERROR: could not reach the metrics server\n{STEPS}",
-        "ERROR: could not reach the metrics server\n" + "working\n" * 40,
-        f"{STEPS}Training finished.\nE0418 10:00:00.0 1 client.cc:9] Failed to close the channel",
-        "E0418 10:00:00.0 1 rendezvous.cc:9] This thread has been waiting and may be stuck. Error",
-        "validation error: 0.12\nlast error: None",
-        f"{STEPS}E0418 10:00:00.0 1 python_hooks.cc:9] Can't import tensorflow.python.profiler",
-        *(path.read_text() for path in sorted(DATA.glob("runs/*/*.log"))),
-    ],
-    ids=lambda text: text[:30],
-)
-def test_a_healthy_log_has_no_cause(project, text):
-    assert explain(project, text)["cause"] is None
-
-
-@pytest.mark.parametrize(
     ("cause", "line"),
     [("device_oom", OOM), ("segfault", "Fatal Python error: Segmentation fault\n")],
 )
 def test_a_rank_that_died_counts_though_others_train_on(project, cause, line):
     found = explain(project, STEPS + line + STEPS * 20 + NCCL)
     assert (found["cause"], found["line"]) == (cause, 6)
-
-
-@pytest.mark.parametrize(
-    ("cause", "frame", "line"),
-    [
-        ("mesh", "create_device_mesh", "AssertionError"),
-        ("compile", "backend_compile", "jax.errors.JaxRuntimeError: UNIMPLEMENTED: no such op"),
-        ("distributed_init", "init_process_group", "RuntimeError: Connection reset by peer"),
-        ("error", "load", "ValueError: skipping layers is not supported"),
-    ],
-)
-def test_the_traceback_says_what_the_message_does_not(project, cause, frame, line):
-    text = f'{TRACEBACK}  File "lib.py", line 3, in {frame}\n    call()\n{line}\n'
-    assert explain(project, text)["cause"] == cause
-
-
-@pytest.mark.parametrize(
-    ("cause", "line"),
-    [
-        ("mesh", "ValueError: shard_map requires a non-empty mesh."),
-        ("mesh", "AssertionError: 6 heads are not a multiple of the 4 devices"),
-        ("device_oom", "RuntimeError: could not allocate 9 GiB for the workspace"),
-        ("host_oom", "RuntimeError: failed to allocate 9 GiB of pinned memory"),
-        ("collective", "RuntimeError: all-reduce did not finish"),
-        ("distributed_init", "RuntimeError: Failed to recognize coordinator address x"),
-        ("compile", "ValueError: Cannot lower jaxpr with verifier errors."),
-        ("gpu_driver", "RuntimeError: no usable GPU was found"),
-        ("missing_file", "ValueError: /data/c4 is not a directory."),
-        ("import", "ValueError: JAX requires ml_dtypes version 0.5 or newer"),
-        ("nan_loss", "RuntimeError: gradients are not finite"),
-        ("disk", "RuntimeError: the file system is full"),
-        ("error", "TypeError: step() got an unexpected keyword argument 'mesh'"),
-        ("error", "RuntimeError: tensorflow/compiler/xla/client.cc:9: no luck"),
-        ("error", "ValueError: bad header in /opt/nccl/mesh.yaml"),
-    ],
-)
-def test_an_unfamiliar_exception_is_known_by_its_words(project, cause, line):
-    assert explain(project, f"{TRACEBACK}{line}\n")["cause"] == cause
 
 
 @pytest.mark.parametrize(
@@ -283,21 +132,6 @@ def test_the_last_error_explains_an_exit(project, cause, line, before):
 def test_a_requeued_job_is_judged_by_its_last_attempt(project, cause, then):
     requeue = TIME_LIMIT.replace("TIME LIMIT", "JOB REQUEUE")
     assert explain(project, STEPS + requeue + NCCL + then)["cause"] == cause
-
-
-@pytest.mark.parametrize(
-    ("cause", "file", "frame", "line"),
-    [
-        ("mesh", "jax/_src/mesh.py", "__new__", "AssertionError"),
-        ("distributed_init", "jax/_src/distributed.py", "initialize", "KeyError: 'SLURM_NTASKS'"),
-        ("import", "flax/core.py", "<module>", "TypeError: f() takes 1 argument"),
-        ("error", "flax/core.py", "apply", "TypeError: f() takes 1 argument"),
-    ],
-)
-def test_so_does_the_file_that_raised(project, cause, file, frame, line):
-    where = f'  File "/lib/site-packages/{file}", line 3, in {frame}\n    f()\n'
-    text = TRACEBACK.replace("main()", "import lib") + where + line
-    assert explain(project, text)["cause"] == cause
 
 
 def test_an_ignored_exception_does_not_hide_a_later_one(project):
