@@ -1,39 +1,29 @@
 """How soon the Slurm backend reacts, on the test cluster: `python -m benchmarks.slurm`, as root."""
 
 import signal
-import subprocess
 import time
+from contextlib import chdir
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import yaml
-
-from tests.project import BIN, HEAD
+from tests.project import Project
 from tests.rig.cluster import eventually, running_cluster
+from tests.rig.driver import Driver
 
 REPEATS = 5
 # The job says when the moment to count from has come. Its other ranks ignore SIGTERM, as JAX does.
 JOBS = {
-    "From a short job's end to its result on disk": "sleep 3; touch {mark}",
-    "From one rank's death to a free allocation": "trap '' TERM; [ $$SLURM_PROCID != 11 ] || {{ sleep 3; touch {mark}; exit 3; }}; exec sleep 99",
-    "From SIGINT to the launcher's exit and a free allocation": "trap '' TERM; sleep 3; touch {mark}; exec sleep 99",
+    "From a short job's end to its result on disk": 'sleep 3; touch "$MARK"',
+    "From one rank's death to a free allocation": """trap '' TERM; [ $SLURM_PROCID != 11 ] || { sleep 3; touch "$MARK"; exit 3; }; exec sleep 99""",
+    "From SIGINT to the launcher's exit and a free allocation": """trap '' TERM; sleep 3; touch "$MARK"; exec sleep 99""",
 }
 
 
 def reaction_s(cluster, folder, name):
-    mark = folder / "mark"
-    suite = {
-        "cluster": "c",
-        "command": ["bash", "-c", JOBS[name].format(mark=mark)],
-        "cases": [{"dp": 16}],
-    }
-    (folder / "perf.yaml").write_text(
-        HEAD + yaml.safe_dump({"clusters": {"c": cluster.manifest_entry()}, "suites": {"s": suite}})
-    )
-    argv = [*cluster.network, BIN / "perfmatrix", "run", "perf.yaml"]
-    process = subprocess.Popen(
-        argv, cwd=folder, env=cluster.env | cluster.credentials(), stderr=subprocess.DEVNULL
-    )
+    slurm, mark = Driver(cluster, Project(folder)), folder / "mark"
+    slurm.manifest(JOBS[name], [{"dp": 16}], env={"MARK": str(mark)})
+    with chdir(folder):
+        process = slurm.start()
     eventually(mark.exists)
     started = time.monotonic()
     if "SIGINT" in name:

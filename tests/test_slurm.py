@@ -7,10 +7,9 @@ import subprocess
 import time
 
 import pytest
-import yaml
 
-from tests.project import BIN
 from tests.rig.cluster import eventually, running_cluster
+from tests.rig.driver import Driver
 
 pytestmark = pytest.mark.slow
 
@@ -44,80 +43,6 @@ def slurm(shared_cluster, project):
     driver = Driver(shared_cluster, project)
     yield driver
     driver.close()
-
-
-class Driver:
-    def __init__(self, cluster, project):
-        self.cluster, self.project = cluster, project
-        self.env = cluster.env | cluster.credentials()
-        self.earlier = set(cluster.jobs())
-        self.processes = []
-
-    def manifest(self, script="true", cases=({"dp": 1},), cluster=None, **suite):
-        command = ["bash", "-c", script.replace("$", "$$"), "-", "$output"]
-        suite = {"cluster": "test", "cases": list(cases), "command": command} | suite
-        suite["env"] = {"GATE": str(self.project.root / "gate")} | suite.get("env", {})
-        document = {
-            "clusters": {"test": self.cluster.manifest_entry(**cluster or {})},
-            "suites": {"s": {key: value for key, value in suite.items() if value is not None}},
-        }
-        self.project.manifest(yaml.safe_dump(document))
-
-    def start(self, *args, command="run"):
-        out = [] if command == "doctor" else ["--out", "results"]
-        argv = [*self.cluster.network, BIN / "perfmatrix", command, "perf.yaml", *out, *args]
-        with (self.project.root / "printed").open("a") as printed:
-            process = subprocess.Popen(argv, env=self.env, stdout=printed, stderr=printed)
-        self.processes.append(process)
-        return process
-
-    def run(self, *args, command="run"):
-        return self.start(*args, command=command).wait(180)
-
-    def start_until_running(self):
-        process = self.start()
-        eventually(lambda: "\nstarted" in self.printed or process.poll() is not None)
-        assert process.poll() is None, self.printed
-        return process
-
-    def open_gate(self):
-        self.project.write("gate", "")
-
-    @property
-    def printed(self):
-        return self.project.read("printed")
-
-    @property
-    def folder(self):
-        (folder,) = (self.project.root / "results").iterdir()
-        return folder
-
-    @property
-    def log(self):
-        return next(self.folder.glob("*.log")).read_text()
-
-    @property
-    def status(self):
-        return json.loads(next(self.folder.glob("*-status.json")).read_text())
-
-    @property
-    def submitted(self):
-        return sorted(set(self.cluster.jobs()) - self.earlier, key=int)
-
-    def verdict(self, jobs=1):
-        """The status and cause, once it is certain that nothing is left or was submitted twice."""
-        eventually(lambda: not self.cluster.active_jobs(), 10)
-        assert list(self.cluster.workdir.glob("*")) == [], self.printed
-        assert jobs is None or len(self.submitted) == jobs, self.printed
-        case = self.project.sitrep().case
-        return case["status"], case["cause"]
-
-    def close(self):
-        for process in self.processes:
-            process.kill()
-            process.wait()
-        self.cluster.shell(f"scancel --me; rm -rf '{self.cluster.workdir}'")
-        eventually(lambda: not self.cluster.active_jobs())
 
 
 def test_jax_trains_across_two_nodes_to_the_loss_of_one_local_device(slurm, project):
