@@ -84,9 +84,8 @@ def reference(act, cluster, project, github, xla):
         project.write(
             f"manifests/baselines/{case}.json", toolbox_baseline(framework, SECONDS[framework])
         )
-    act.env["RIG_PERFMATRIX"] = (
-        BIN / "perfmatrix"
-    )  # the smaller workflows below install it for real
+    # The smaller workflows below install it for real.
+    act.env["RIG_PERFMATRIX"] = BIN / "perfmatrix"
     key = act.secrets["SSH_PRIVATE_KEY"]
     act.secrets |= {"BUILD_SSH_KEY": key, "TENSORBOARD_SSH_KEY": key, "GIST_TOKEN": TOKEN}
     act.vars |= {
@@ -148,6 +147,7 @@ def test_the_reference_pipeline_runs_green_from_pins_to_badges(
     assert json.loads(github.gist["xla-jax-perf-run.json"])["date"].startswith(date)
     assert len(list(act.scratch.glob("board/xla-jax-perf-1/*/*/**/*tfevents*"))) == 22
     assert "regexInput=xla-jax-perf-1/" in act.log
+    assert re.search(r"Outcome.*22 cases, 22 passed", act.log)
     assert act.secrets["SSH_PRIVATE_KEY"].splitlines()[2] not in act.log
 
 

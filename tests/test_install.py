@@ -57,10 +57,12 @@ def test_the_wheel_holds_every_file_under_one_name(source):
 
 @pytest.mark.parametrize("kind", ["wheel", "git"])
 def test_an_installed_copy_goes_from_init_to_sitrep(project, source, tmp_path, kind):
-    origin = build_wheel(source) if kind == "wheel" else f"git+{source.as_uri()}"
+    wanted = (
+        [f"{build_wheel(source)}[jax]"] if kind == "wheel" else [f"git+{source.as_uri()}", "jax"]
+    )
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
     pip = (sys.executable, "-m", "pip", "--python", tmp_path / "venv/bin/python")
-    run(*pip, "install", "--quiet", "--no-compile", origin, "jax")
+    run(*pip, "install", "--quiet", "--no-compile", *wanted)
     perfmatrix = tmp_path / "venv/bin/perfmatrix"
     run(perfmatrix, "init")
     run(perfmatrix, "generate", "perfmatrix.yaml")
